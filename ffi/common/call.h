@@ -1,0 +1,58 @@
+// Checks a custom call's buffers and attributes, which may come from anyone.
+//
+// Every target takes the same three attributes besides its own:
+//   operands, results  the buffers' names, in order, joined by commas; optional ones are absent
+//   batch_rank         how many leading axes of every buffer are batch axes
+// A buffer whose size along a batch axis is not the batch's is shared along it: index 0 is used.
+#pragma once
+
+#include "ffi/common/tensor.h"
+
+namespace xla::ffi {
+class Dictionary;
+class RemainingArgs;
+class RemainingRets;
+}  // namespace xla::ffi
+
+namespace jaxops {
+
+// `axes` has one character per axis after the batch: a digit is a fixed size, and a letter must
+// have one size wherever it appears. A '#' before a letter also admits 1. Every failed check
+// throws std::invalid_argument.
+class Call {
+ public:
+  Call(const xla::ffi::RemainingArgs& operands, const xla::ffi::RemainingRets& results,
+       const xla::ffi::Dictionary& attributes);
+  ~Call();
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+
+  Tensor input(const char* name, const char* axes);
+  Tensor optional_input(const char* name, const char* axes);
+  Tensor optional_mask(const char* name, const char* axes);
+  Tensor output(const char* name, const char* axes);
+  Tensor optional_output(const char* name, const char* axes);
+  // An f32 result that items add to, and so may share. It starts as zeros.
+  Tensor optional_sum(const char* name, const char* axes);
+
+  Index items() const;
+  Index size(char axis) const;
+  // Fixes the size of an axis, for the buffers named after this.
+  void set_size(char axis, Index size);
+  // The element stride of an input along one of its axes, or 0 where it is broadcast.
+  Index stride(const char* name, int axis) const;
+
+  Index integer(const char* name, Index lowest, Index highest = INT32_MAX) const;
+  float real(const char* name) const;
+  Activation activation() const;
+  void require(bool condition, const char* message) const;
+
+  // Ends the checks and zeroes the sums. Returns whether a kernel has anything to write.
+  bool start();
+
+ private:
+  struct State;
+  State* state_;
+};
+
+}  // namespace jaxops

@@ -1,0 +1,104 @@
+// The matrix product that every fused kernel is built from. It runs on one thread.
+//
+// The micro-kernel keeps a kTileRows by kTileColumns tile of the product in registers. It
+// broadcasts elements of the left operand from wherever they lie, so that one is never packed.
+// The right operand is converted to f32 and packed, a block at a time, into panels of kTileColumns
+// columns; a block stays in L2 while strips of kTileRows left rows, each in L1, pass over it.
+//
+// An element of the product is summed in order within each kBlockDepth terms, and those sums are
+// added in order. How rows and columns are tiled never changes its bits.
+#pragma once
+
+#include "ffi/cpu/rows.h"
+
+namespace jaxops::JAXOPS_VARIANT {
+
+constexpr Index kBlockDepth = 384;        // A strip of the left operand is 9 KiB.
+constexpr Index kBlockFloats = 384 * 128;  // 192 KiB: fits the smallest common L2.
+
+// Element (i, j) is at `i * stride + j`, or at `j * stride + i` if transposed.
+struct Left {
+  const float* data;
+  Index stride;
+  bool transposed = false;
+};
+
+struct Right {
+  Pointer data;
+  Index stride;
+  bool transposed = false;
+};
+
+// An f32 matrix of padded rows.
+struct Tile {
+  float* data;
+  Index stride;
+
+  JAXOPS_INLINE float* operator[](Index row) const { return data + row * stride; }
+  JAXOPS_INLINE Left left() const { return {data, stride}; }
+};
+
+// Rows an odd number of cache lines apart, so that a column does not fall into one cache set.
+JAXOPS_INLINE Index tile_stride(Index columns) { return (ceil_div(columns, 16) | 1) * 16; }
+
+JAXOPS_INLINE Tile take_tile(Index rows, Index columns, Scratch& scratch) {
+  return {scratch.take(rows * tile_stride(columns)), tile_stride(columns)};
+}
+
+// How many columns of a right operand `depth` deep make one block.
+JAXOPS_INLINE Index block_columns(Index depth) {
+  return kBlockFloats / min(max(depth, 96), kBlockDepth) / kTileColumns * kTileColumns;
+}
+
+// out (+)= a[rows, depth] * panel[depth, columns], for one panel that is already packed: its rows
+// are kTileColumns apart, and `columns` is at most that.
+void multiply_panel(Left a, const float* panel, Index rows, Index columns, Index depth, Tile out,
+                    bool accumulate);
+
+// Packs columns [0, columns) of a `depth`-row panel from their transpose: `row(j)` is column j, as
+// a Pointer to `depth` elements. `panel` needs padded(depth) rows; `spare`, kLanes padded rows.
+template <class Row>
+JAXOPS_INLINE void pack_transposed(const Row& row, Index columns, Index depth, float* panel,
+                                   float* spare) {
+  const Index stride = padded(depth);
+  for (Index j = 0; j < columns; j += kLanes) {
+    for (Index lane = 0; lane < kLanes; ++lane) {
+      load_row(j + lane < columns ? row(j + lane) : Pointer{}, depth, spare + lane * stride);
+    }
+    for (Index k = 0; k < depth; k += kLanes) {
+      transpose(spare + k, stride, panel + k * kTileColumns + j, kTileColumns);
+    }
+  }
+}
+
+class Gemm {
+ public:
+  explicit Gemm(Scratch& scratch);
+
+  // out (+)= a[rows, depth] * b[depth, columns].
+  void multiply(Left a, Right b, Index rows, Index columns, Index depth, Tile out,
+                bool accumulate = false) {
+    run(a, b, rows, columns, depth, out, accumulate, nullptr, nullptr);
+  }
+
+  // The same, calling `epilogue(row, first_column, columns, values)` once for each part of each
+  // row, as soon as it is complete and while it is in L1. `values` is a padded row inside `out`.
+  template <class Epilogue>
+  void multiply(Left a, Right b, Index rows, Index columns, Index depth, Tile out, bool accumulate,
+                const Epilogue& epilogue) {
+    run(a, b, rows, columns, depth, out, accumulate, &epilogue,
+        [](const void* closure, Index row, Index first, Index count, float* values) {
+          (*static_cast<const Epilogue*>(closure))(row, first, count, values);
+        });
+  }
+
+ private:
+  using Callback = void (*)(const void* closure, Index row, Index first, Index count, float*);
+  void run(Left a, Right b, Index rows, Index columns, Index depth, Tile out, bool accumulate,
+           const void* closure, Callback epilogue);
+  void pack(Right b, Index columns, Index depth);
+
+  float *block_, *spare_;
+};
+
+}  // namespace jaxops::JAXOPS_VARIANT

@@ -1,0 +1,136 @@
+#include "ffi/cpu/rows.h"
+
+#include "ffi/cpu/math.h"
+
+namespace jaxops::JAXOPS_VARIANT {
+namespace {
+
+template <DType kType>
+JAXOPS_INLINE Vec load_as(const char* address) {
+  if constexpr (kType == DType::kF16) return from_f16(load<Halves>(address));
+  if constexpr (kType == DType::kBF16) return from_bf16(load<Halves>(address));
+  return load(address);
+}
+
+template <DType kType>
+JAXOPS_INLINE void store_as(char* address, Vec v) {
+  if constexpr (kType == DType::kF16) store(address, to_f16(v));
+  if constexpr (kType == DType::kBF16) store(address, to_bf16(v));
+  if constexpr (kType == DType::kF32) store(address, v);
+}
+
+template <DType kFrom, DType kTo>
+void convert(const char* from, Index n, char* to) {
+  const Index in = byte_width(kFrom), out = byte_width(kTo);
+  if (n < kLanes) {
+    char source[sizeof(Vec)] = {}, target[sizeof(Vec)];
+    __builtin_memcpy(source, from, n * in);
+    store_as<kTo>(target, load_as<kFrom>(source));
+    __builtin_memcpy(to, target, n * out);
+    return;
+  }
+  const Index last = n - kLanes;  // The last vector may overlap the one before it.
+  for (Index i = 0; i < last; i += kLanes) {
+    store_as<kTo>(to + i * out, load_as<kFrom>(from + i * in));
+  }
+  store_as<kTo>(to + last * out, load_as<kFrom>(from + last * in));
+}
+
+template <DType kFrom>
+void convert(const char* from, Index n, Pointer to) {
+  if (to.dtype == DType::kF32) return convert<kFrom, DType::kF32>(from, n, to.bytes);
+  if (to.dtype == DType::kF16) return convert<kFrom, DType::kF16>(from, n, to.bytes);
+  convert<kFrom, DType::kBF16>(from, n, to.bytes);
+}
+
+template <Activation kActivation>
+void finish(const float* row, Index n, const float* bias, const float* residual, float* out) {
+#pragma GCC unroll 2
+  for (Index i = 0; i < n; i += kLanes) {
+    Vec v = load(row + i);
+    if (bias) v += load(bias + i);
+    v = activate<kActivation>(v);
+    if (residual) v += load(residual + i);
+    store(out + i, v);
+  }
+}
+
+}  // namespace
+
+void copy(Pointer from, Index n, Pointer to) {
+  if (n <= 0) return;
+  if (!from) {
+    __builtin_memset(to.bytes, 0, n * byte_width(to.dtype));
+  } else if (from.dtype == to.dtype) {
+    __builtin_memcpy(to.bytes, from.bytes, n * byte_width(to.dtype));
+  } else if (from.dtype == DType::kF32) {
+    convert<DType::kF32>(from.bytes, n, to);
+  } else if (from.dtype == DType::kF16) {
+    convert<DType::kF16>(from.bytes, n, to);
+  } else {
+    convert<DType::kBF16>(from.bytes, n, to);
+  }
+}
+
+void pool_cell(Pointer corner, Index right, Index below, Index n, float* out, float* spare) {
+  const float* best = read_row(corner, n, out);
+  const Index others[] = {right, below, right + below};
+  for (Index offset : others) {
+    const float* other = read_row(corner + offset, n, spare);
+    for (Index i = 0; i < n; i += kLanes) {
+      const Vec a = load(best + i);
+      store(out + i, a == a ? larger(a, load(other + i)) : a);
+    }
+    best = out;
+  }
+}
+
+Norm::Norm(Pointer scale, Pointer bias, Index n, float eps, Scratch& scratch) : n_(n), eps_(eps) {
+  if (!scale) return;
+  scale_ = load_row(scale, n, scratch);
+  bias_ = load_row(bias, n, scratch);
+}
+
+float Norm::standardize(Pointer x, float* out) const {
+  const Index n = n_;
+  const float* row = read_row(x, n, out);
+  // Differences from the first element are exact where the mean dwarfs the deviation.
+  const float pivot = row[0];
+  const float mean = sum_row(n, [&](Index i) { return load(row + i) - pivot; }) / n;
+  auto centred = [&](Index i) { return load(row + i) - pivot - mean; };
+  const float variance = sum_row(n, [&](Index i) { return centred(i) * centred(i); }) / n;
+  const float inverse = 1.0f / __builtin_sqrtf(variance + eps_);
+  for (Index i = 0; i < n; i += kLanes) store(out + i, centred(i) * inverse);
+  return inverse;
+}
+
+void Norm::affine(const float* row, float* out) const {
+  const float *scale = scale_, *bias = bias_;
+  for (Index i = 0, n = n_; i < n; i += kLanes) {
+    store(out + i, load(row + i) * load(scale + i) + load(bias + i));
+  }
+}
+
+void Norm::apply(Pointer x, float* out) const {
+  if (!scale_) return static_cast<void>(load_row(x, n_, out));
+  standardize(x, out);
+  affine(out, out);
+}
+
+void finish_row(float* row, Index n, const float* bias, Activation activation, Pointer residual,
+                Pointer out, float* spare) {
+  const float* added = residual ? read_row(residual, n, spare) : nullptr;
+  float* result = row_for(out, n, row);
+  if (activation == Activation::kGelu) {
+    finish<Activation::kGelu>(row, n, bias, added, result);
+  } else if (activation == Activation::kRelu) {
+    finish<Activation::kRelu>(row, n, bias, added, result);
+  } else if (activation == Activation::kSilu) {
+    finish<Activation::kSilu>(row, n, bias, added, result);
+  } else {
+    finish<Activation::kNone>(row, n, bias, added, result);
+  }
+  write_row(result, n, out);
+}
+
+}  // namespace jaxops::JAXOPS_VARIANT

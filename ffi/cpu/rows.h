@@ -1,0 +1,97 @@
+// Moving rows between XLA's buffers and f32, and the prologue and epilogue of the fused kernels.
+//
+// Arithmetic is written once, on *padded rows*: f32, and a whole number of vectors long. A row of
+// a buffer that is already of that form is used in place; any other goes through scratch.
+#pragma once
+
+#include "ffi/cpu/context.h"
+#include "ffi/cpu/simd.h"
+
+namespace jaxops::JAXOPS_VARIANT {
+
+// Copies exactly `n` elements, converting if the types differ. A null source gives zeros.
+void copy(Pointer from, Index n, Pointer to);
+
+// Copies `n` elements into a padded row, with zeros after them.
+JAXOPS_INLINE float* load_row(Pointer from, Index n, float* row) {
+  if (n % kLanes != 0) store(row + n / kLanes * kLanes, Vec{});
+  copy(from, n, pointer_to(row));
+  return row;
+}
+
+JAXOPS_INLINE float* load_row(Pointer from, Index n, Scratch& scratch) {
+  return load_row(from, n, scratch.take(padded(n)));
+}
+
+JAXOPS_INLINE float* floats(Pointer pointer) { return reinterpret_cast<float*>(pointer.bytes); }
+
+JAXOPS_INLINE bool is_padded_row(Pointer row, Index n) {
+  return row && row.dtype == DType::kF32 && n % kLanes == 0;
+}
+
+// A padded row to read: `from` itself if it is one, or else a copy in `spare`.
+JAXOPS_INLINE const float* read_row(Pointer from, Index n, float* spare) {
+  return is_padded_row(from, n) ? floats(from) : load_row(from, n, spare);
+}
+
+// A padded row to compute `to` in. Pass it to `write_row` afterwards.
+JAXOPS_INLINE float* row_for(Pointer to, Index n, float* spare) {
+  return is_padded_row(to, n) ? floats(to) : spare;
+}
+
+JAXOPS_INLINE void write_row(const float* row, Index n, Pointer to) {
+  if (row != floats(to)) copy(pointer_to(row), n, to);
+}
+
+// The sum of `term(i)`, a vector of terms from `i` on, over [0, n). Blocks are added in f64, so
+// that the error does not grow with `n`.
+template <class Term>
+JAXOPS_INLINE float sum_row(Index n, const Term& term) {
+  constexpr Index kBlock = 128 * kLanes;
+  double total = 0;
+  for (Index start = 0; start < n; start += kBlock) {
+    const Index end = min(n, start + kBlock);
+    Vec even{}, odd{};
+    Index i = start;
+    for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
+      even += term(i);
+      odd += term(i + kLanes);
+    }
+    for (; i < end; i += kLanes) even += first_lanes(end - i) ? term(i) : Vec{};
+    total += sum_of(even + odd);
+  }
+  return static_cast<float>(total);
+}
+
+// Writes the padded row of maxima over a 2x2 cell of `n`-element tokens, which lie `right` and
+// `below` elements after `corner`. NaN wins. `spare` is a padded row.
+void pool_cell(Pointer corner, Index right, Index below, Index n, float* out, float* spare);
+
+// Layer norm of rows of one width.
+class Norm {
+ public:
+  // Null `scale` and `bias` make a norm that is off.
+  Norm(Pointer scale, Pointer bias, Index n, float eps, Scratch& scratch);
+
+  JAXOPS_INLINE explicit operator bool() const { return scale_ != nullptr; }
+  JAXOPS_INLINE const float* scale() const { return scale_; }
+
+  // Writes the padded row `(x - mean) / deviation` and returns `1 / deviation`.
+  float standardize(Pointer x, float* out) const;
+  // Scales and shifts a standardized row. `out` may be `row`.
+  void affine(const float* row, float* out) const;
+  // Both steps, or a plain copy if the norm is off.
+  void apply(Pointer x, float* out) const;
+
+ private:
+  const float *scale_ = nullptr, *bias_ = nullptr;
+  Index n_;
+  float eps_;
+};
+
+// out = activation(row + bias) + residual. `row` and `bias` are padded rows, and `row` is
+// overwritten unless `out` is one too. `bias` and `residual` may be null. `spare` is a padded row.
+void finish_row(float* row, Index n, const float* bias, Activation activation, Pointer residual,
+                Pointer out, float* spare);
+
+}  // namespace jaxops::JAXOPS_VARIANT

@@ -1,0 +1,136 @@
+// Attention of a block of queries over any number of keys, with an online softmax.
+//
+// Layout: everything is transposed, so that lanes run along the queries:
+//             scores^T = K Q^T        out^T += V^T weights^T
+//         K and V are then left operands, which need no packing; the weights come out as a packed
+//         panel; and the softmax needs no sum across lanes. Only Q and the result are transposed,
+//         once each.
+// Tiling: keys come kKeyTile at a time. They are copied side by side as f32, since in their buffer
+//         each may lie on a page of its own, and every panel of the block's queries then uses them.
+#pragma once
+
+#include "ffi/cpu/gemm.h"
+#include "ffi/cpu/math.h"
+
+namespace jaxops::JAXOPS_VARIANT {
+
+constexpr Index kKeyTile = 32 * kTileRows;
+
+// The most queries in a block: enough to make copying the keys cheap, and few enough to leave
+// several tasks for each thread.
+inline Index query_block(const Context& context, Index groups, Index queries) {
+  const Index blocks = max(ceil_div(queries, 512), ceil_div(4 * context.threads(), groups));
+  return round_up(max(ceil_div(queries, blocks), 64), kTileColumns);
+}
+
+class Flash {
+ public:
+  // `query(i, spare)` gives a Pointer to query i, and may build it in the padded row `spare`.
+  template <class Query>
+  Flash(Index queries, Index keys, Index width, Index value_width, float scale, const Query& query,
+        Scratch& scratch)
+      : queries_(queries), width_(width), value_width_(value_width) {
+    const Index columns = round_up(queries, kTileColumns), tile = min(keys, kKeyTile);
+    q_ = scratch.take(columns * padded(width));
+    out_ = scratch.take(columns * padded(value_width));
+    peaks_ = scratch.take(columns);
+    totals_ = scratch.take(columns);
+    keys_ = take_tile(tile, width, scratch);
+    values_ = take_tile(tile, value_width, scratch);
+    scores_ = scratch.take(tile * kTileColumns);
+    spare_ = scratch.take((kLanes + 1) * padded(max(width, value_width)));
+
+    float* pooled = spare_ + kLanes * padded(width);
+    for (Index first = 0; first < queries; first += kTileColumns) {
+      const Index count = min(kTileColumns, queries - first);
+      float* panel = q_ + first * padded(width);
+      pack_transposed([&](Index j) { return query(first + j, pooled); }, count, width, panel,
+                      spare_);
+      for (Index i = 0; i < count; i += kLanes) scale_column(panel + i, width, splat(scale));
+    }
+    copy({}, columns * padded(value_width), pointer_to(out_));
+    for (Index i = 0; i < columns; i += kLanes) {
+      store(peaks_ + i, splat(-kInfinity));
+      store(totals_ + i, Vec{});
+    }
+  }
+
+  // Makes `key` and `value` number `slot` of the next tile. Null gives zeros.
+  void set_key(Index slot, Pointer key, Pointer value) {
+    copy(key, width_, pointer_to(keys_[slot]));
+    copy(value, value_width_, pointer_to(values_[slot]));
+  }
+
+  // Attends to the first `keys` slots. `adjust(first, count, scores)` may change the scores of the
+  // `count` queries from `first`: that of slot j and query `first + i` is `scores[j][i]`.
+  template <class Adjust>
+  void attend(Index keys, const Adjust& adjust) {
+    const Tile scores{scores_, kTileColumns};
+    for (Index first = 0; first < queries_; first += kTileColumns) {
+      const Index count = min(kTileColumns, queries_ - first);
+      multiply_panel(keys_.left(), q_ + first * padded(width_), keys, count, width_, scores, false);
+      adjust(first, count, scores);
+      float* out = out_ + first * padded(value_width_);
+      for (Index i = 0; i < count; i += kLanes) weigh(keys, first + i, scores_ + i, out + i);
+      multiply_panel({values_.data, values_.stride, true}, scores_, value_width_, count, keys,
+                     {out, kTileColumns}, true);
+    }
+  }
+
+  // Writes query i's result to the Pointer `out(i)`.
+  template <class Out>
+  void finish(const Out& out) {
+    const Index stride = padded(value_width_);
+    for (Index first = 0; first < queries_; first += kLanes) {
+      float* column = out_ + first / kTileColumns * kTileColumns * stride + first % kTileColumns;
+      const Vec total = load(totals_ + first);
+      scale_column(column, value_width_, total == 0.0f ? Vec{} : 1.0f / total);
+      for (Index e = 0; e < value_width_; e += kLanes) {
+        transpose(column + e * kTileColumns, kTileColumns, spare_ + e, stride);
+      }
+      for (Index i = first; i < min(first + kLanes, queries_); ++i) {
+        write_row(spare_ + (i - first) * stride, value_width_, out(i));
+      }
+    }
+  }
+
+ private:
+  // Scales one vector's width of a panel.
+  static JAXOPS_INLINE void scale_column(float* column, Index rows, Vec factor) {
+    for (Index i = 0; i < rows * kTileColumns; i += kTileColumns) {
+      store(column + i, load(column + i) * factor);
+    }
+  }
+
+  // Turns one vector of queries' scores into weights, and rescales what they have summed so far.
+  void weigh(Index keys, Index query, float* scores, float* out) {
+    const Vec before = load(peaks_ + query);
+    Vec peak = before, other = before;
+    for (Index j = 0; j < keys; j += 2) {
+      peak = larger(load(scores + j * kTileColumns), peak);
+      other = larger(load(scores + min(j + 1, keys - 1) * kTileColumns), other);
+    }
+    peak = larger(peak, other);
+    // While all of a query's keys are masked, its weights must be 0 and not exp(-inf + inf).
+    const Vec shift = peak == -kInfinity ? Vec{} : peak;
+    Vec total{};
+#pragma GCC unroll 4
+    for (Index j = 0; j < keys; ++j) {
+      const Vec weight = exp_negative(load(scores + j * kTileColumns) - shift);
+      store(scores + j * kTileColumns, weight);
+      total += weight;
+    }
+    const Vec decay = exp_negative(before - shift);
+    store(peaks_ + query, peak);
+    store(totals_ + query, load(totals_ + query) * decay + total);
+    scale_column(out, value_width_, decay);
+  }
+
+  Index queries_, width_, value_width_;
+  float *q_, *out_;         // Panels of kTileColumns queries.
+  float *peaks_, *totals_;  // Each query's largest score, and sum of weights relative to it.
+  Tile keys_, values_;
+  float *scores_, *spare_;
+};
+
+}  // namespace jaxops::JAXOPS_VARIANT

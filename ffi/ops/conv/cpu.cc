@@ -1,0 +1,163 @@
+// Convolution and patch embedding, CPU.
+//
+// What:   out = activation(cross-correlation of x with kernel + bias) + position, zero padded.
+// Tiling: a task gathers the patches of a range of output pixels into a tile, one group's channels
+//         each, and multiplies them as a dense layer; no whole patch matrix is ever stored.
+//         Depthwise convolution has no sum over channels, so there lanes run along the channels.
+#include "ffi/cpu/layer.h"
+#include "ffi/ops/conv/op.h"
+
+namespace jaxops::JAXOPS_VARIANT {
+namespace {
+
+// The taps [first, last) of one output that fall inside the image; tap 0 reads `origin`.
+struct Taps {
+  Index origin, first, last;
+};
+
+Taps taps_of(const ConvAxis& axis, Index output) {
+  const Index origin = output * axis.stride - axis.before;
+  return {origin, max(0, -origin), min(axis.taps, axis.size - origin)};
+}
+
+// Writes one pixel's patch in the kernel's order: row, column, channel. `spare` holds one row of
+// taps.
+void gather_patch(const Convolution& op, Pointer image, Index pixel, Index group, float* patch,
+                  float* spare) {
+  const Index channels = op.inputs / op.groups, line = op.across.taps * channels;
+  const Taps ys = taps_of(op.down, pixel / op.across.outputs);
+  const Taps xs = taps_of(op.across, pixel % op.across.outputs);
+  const Index count = xs.last - xs.first;
+  if (ys.last - ys.first < op.down.taps || count < op.across.taps) {
+    copy({}, op.down.taps * line, pointer_to(patch));
+  }
+  for (Index i = ys.first; i < ys.last && count > 0; ++i) {
+    const Index start = (ys.origin + i) * op.across.size + xs.origin + xs.first;
+    float* to = patch + i * line + xs.first * channels;
+    if (op.planar) {
+      for (Index c = 0; c < channels; ++c) {
+        const Pointer from = image + (c * op.down.size * op.across.size + start);
+        const float* taps = from.dtype == DType::kF32 ? floats(from) : load_row(from, count, spare);
+        for (Index j = 0; j < count; ++j) to[j * channels + c] = taps[j];
+      }
+    } else if (op.groups == 1) {
+      copy(image + start * channels, count * channels, pointer_to(to));
+    } else {
+      for (Index j = 0; j < count; ++j) {
+        copy(image + ((start + j) * op.inputs + group * channels), channels,
+             pointer_to(to + j * channels));
+      }
+    }
+  }
+}
+
+void convolve_by_patches(const Convolution& op, Context& context) {
+  const Index pixels = op.down.outputs * op.across.outputs, width = op.outputs / op.groups;
+  const Index depth = op.inputs / op.groups * op.down.taps * op.across.taps;
+  const Partition parts(context, op.items * pixels, shared_run(op.kernel, op.bias) * pixels, depth,
+                        width, depth * op.outputs, true);
+  context.parallel_for(parts.tasks() * op.groups, [&](Index task, Scratch& scratch) {
+    const Part part = parts[task / op.groups];
+    const Index group = task % op.groups, column = group * width + part.column;
+    const Tile patches = take_tile(part.count, depth, scratch);
+    float* spare = scratch.take(padded(min(op.across.taps, depth)));
+    for (Index r = 0; r < part.count && depth > 0; ++r) {
+      const Index row = part.first + r;
+      gather_patch(op, op.x[row / pixels], row % pixels, group, patches[r], spare);
+    }
+    auto rows_of = [&](const Tensor& map) {
+      return [&](Index r) {
+        const Index row = part.first + r;
+        return map ? map[row / pixels] + (row % pixels * op.outputs + column) : Pointer{};
+      };
+    };
+    const Index item = part.first / pixels;
+    dense_layer(patches.left(), {op.kernel[item] + column, op.outputs}, op.bias[item] + column,
+                op.activation, part.count, part.columns, depth, rows_of(op.position),
+                rows_of(op.out), scratch);
+  });
+}
+
+// A depthwise task is kSide by kSide output pixels of kChannels channels. Eight sums in flight hide
+// the latency of the multiply-adds, and a 7x7 kernel's taps for them stay in L1.
+constexpr Index kSide = 16, kDepthwiseVectors = 8, kChannels = kDepthwiseVectors * kLanes;
+
+template <int kVectors>
+void depthwise_pixel(const float* corner, Index line, const float* weights, Index rows,
+                     Index columns, Index weights_line, Index channels, float* out) {
+  Vec sums[kVectors] = {};
+  for (Index i = 0; i < rows; ++i) {
+    for (Index j = 0; j < columns; ++j) {
+      JAXOPS_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        const Index offset = j * channels + v * kLanes;
+        sums[v] += load(corner + i * line + offset) * load(weights + i * weights_line + offset);
+      }
+    }
+  }
+  JAXOPS_UNROLL
+  for (int v = 0; v < kVectors; ++v) store(out + v * kLanes, sums[v]);
+}
+
+void convolve_depthwise(const Convolution& op, Context& context) {
+  const ConvAxis &down = op.down, &across = op.across;
+  // With a stride, fewer outputs keep the staged inputs about as many.
+  const Index height = ceil_div(kSide, down.stride), width = ceil_div(kSide, across.stride);
+  const Index slices = ceil_div(op.outputs, kChannels), wide = ceil_div(across.outputs, width);
+  const Index per_item = ceil_div(down.outputs, height) * wide * slices;
+  context.parallel_for(op.items * per_item, [&](Index task, Scratch& scratch) {
+    const Index item = task / per_item, tile = task % per_item / slices;
+    const Index channel = task % slices * kChannels, n = min(kChannels, op.outputs - channel);
+    const Index y0 = tile / wide * height, y1 = min(y0 + height, down.outputs);
+    const Index x0 = tile % wide * width, x1 = min(x0 + width, across.outputs);
+    const Index top = taps_of(down, y0).origin, rows = (y1 - y0 - 1) * down.stride + down.taps;
+    const Index left = taps_of(across, x0).origin;
+    const Index columns = (x1 - x0 - 1) * across.stride + across.taps, step = padded(n);
+
+    float* staged = scratch.take(rows * columns * step);
+    const Pointer image = op.x[item] + channel;
+    for (Index y = top; y < top + rows; ++y) {
+      for (Index x = left; x < left + columns; ++x) {
+        const bool inside = y >= 0 && y < down.size && x >= 0 && x < across.size;
+        load_row(inside ? image + (y * across.size + x) * op.inputs : Pointer{}, n,
+                 staged + ((y - top) * columns + x - left) * step);
+      }
+    }
+    float* weights = scratch.take(down.taps * across.taps * step);
+    for (Index tap = 0; tap < down.taps * across.taps; ++tap) {
+      load_row(op.kernel[item] + (tap * op.outputs + channel), n, weights + tap * step);
+    }
+    const float* bias = load_row(op.bias[item] + channel, n, scratch);
+    float *sums = scratch.take(step), *spare = scratch.take(step);
+
+    for (Index y = y0; y < y1; ++y) {
+      for (Index x = x0; x < x1; ++x) {
+        const float* corner =
+            staged + ((y - y0) * down.stride * columns + (x - x0) * across.stride) * step;
+        const bool whole = step == kChannels;
+        for (Index c = 0; c < step; c += whole ? kChannels : kLanes) {
+          (whole ? depthwise_pixel<kDepthwiseVectors>
+                 : depthwise_pixel<1>)(corner + c, columns * step, weights + c, down.taps,
+                                       across.taps, across.taps * step, step, sums + c);
+        }
+        const Index offset = (y * across.outputs + x) * op.outputs + channel;
+        finish_row(sums, n, bias, op.activation, op.position[item] + offset, op.out[item] + offset,
+                   spare);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void run(const Conv2d& op, Context& context) {
+  if (op.groups > 1 && op.groups == op.inputs && op.groups == op.outputs) {
+    convolve_depthwise(op, context);
+  } else {
+    convolve_by_patches(op, context);
+  }
+}
+
+void run(const PatchEmbed& op, Context& context) { convolve_by_patches(op, context); }
+
+}  // namespace jaxops::JAXOPS_VARIANT

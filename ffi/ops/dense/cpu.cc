@@ -1,0 +1,77 @@
+// Dense layers, forward, CPU.
+//
+// What:   linear  out = activation(norm(x) W + b) + residual
+//         mlp     out = activation(norm(x) W1 + b1) W2 + b2 + residual
+// Tiling: a task is up to 384 rows that share their weights. The norm is applied while the rows
+//         are staged, and bias, activation and residual while the product is still in L1. The
+//         hidden layer exists only as kBlockDepth columns of one task's rows.
+#include "ffi/cpu/layer.h"
+#include "ffi/ops/dense/op.h"
+
+namespace jaxops::JAXOPS_VARIANT {
+namespace {
+
+// The rows of `part`, normalised if asked, as a left operand.
+Left stage_rows(const DenseInput& op, Part part, Scratch& scratch) {
+  const Pointer first = op.x[part.first];
+  if (first && first.dtype == DType::kF32 && !op.norm_scale &&
+      op.x.is_evenly_spaced(part.first, part.count)) {
+    return {floats(first), op.x.strides[0]};
+  }
+  const Norm norm(op.norm_scale[part.first], op.norm_bias[part.first], op.inputs, op.eps, scratch);
+  const Tile tile = take_tile(part.count, op.inputs, scratch);
+  for (Index r = 0; r < part.count; ++r) norm.apply(op.x[part.first + r], tile[r]);
+  return tile.left();
+}
+
+}  // namespace
+
+void run(const Linear& op, Context& context) {
+  const Index run = shared_run(op.weight, op.bias, op.norm_scale, op.norm_bias);
+  const Partition parts(context, op.items, run, op.inputs, op.outputs, op.inputs * op.outputs,
+                        true);
+  context.parallel_for(parts.tasks(), [&](Index task, Scratch& scratch) {
+    const Part part = parts[task];
+    dense_layer(
+        stage_rows(op, part, scratch), {op.weight[part.first] + part.column, op.outputs},
+        op.bias[part.first] + part.column, op.activation, part.count, part.columns, op.inputs,
+        [&](Index r) { return op.residual[part.first + r] + part.column; },
+        [&](Index r) { return op.out[part.first + r] + part.column; }, scratch);
+  });
+}
+
+void run(const Mlp& op, Context& context) {
+  const Index run =
+      shared_run(op.weight1, op.bias1, op.weight2, op.bias2, op.norm_scale, op.norm_bias);
+  const Partition parts(context, op.items, run, op.inputs + kBlockDepth + op.outputs, op.outputs,
+                        op.hidden * (op.inputs + op.outputs), false);
+  context.parallel_for(parts.tasks(), [&](Index task, Scratch& scratch) {
+    const Part part = parts[task];
+    const Index item = part.first, rows = part.count;
+    const Left x = stage_rows(op, part, scratch);
+    Gemm gemm(scratch);
+    const Tile hidden = take_tile(rows, min(op.hidden, kBlockDepth), scratch);
+    const Tile sums = take_tile(rows, op.outputs, scratch);
+    const float* bias1 = load_row(op.bias1[item], op.hidden, scratch);
+    const float* bias2 = load_row(op.bias2[item], op.outputs, scratch);
+    float* spare = scratch.take(padded(op.outputs));
+
+    for (Index first = 0; first < max(op.hidden, 1); first += kBlockDepth) {
+      const Index width = min(kBlockDepth, op.hidden - first);
+      gemm.multiply(x, {op.weight1[item] + first, op.hidden}, rows, width, op.inputs, hidden, false,
+                    [&](Index, Index column, Index count, float* values) {
+                      finish_row(values, count, bias1 + first + column, op.activation, {},
+                                 pointer_to(values), nullptr);
+                    });
+      gemm.multiply(hidden.left(), {op.weight2[item] + first * op.outputs, op.outputs}, rows,
+                    op.outputs, width, sums, first > 0,
+                    [&](Index r, Index column, Index count, float* values) {
+                      if (first + width < op.hidden) return;
+                      finish_row(values, count, bias2 + column, Activation::kNone,
+                                 op.residual[item + r] + column, op.out[item + r] + column, spare);
+                    });
+    }
+  });
+}
+
+}  // namespace jaxops::JAXOPS_VARIANT

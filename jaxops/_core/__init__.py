@@ -1,0 +1,1 @@
+"""The one mechanism behind every op: see docs/architecture.md."""

@@ -1,0 +1,135 @@
+"""`define_op`: from a signature and a reference to a function that behaves like any in JAX."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxops._core import primitives
+from jaxops._core.placement import align
+from jaxops._core.plan import Declaration, Plan
+from jaxops._core.selection import Implementation, resolve
+from jaxops._core.signature import FLOAT_NAMES, Spec, describe, match
+
+_REGISTRY: dict[str, Declaration] = {}
+
+
+def registered_ops() -> Mapping[str, Declaration]:
+    return _REGISTRY
+
+
+def define_op(
+    name: str,
+    *,
+    inputs: Mapping[str, str],
+    output: str,
+    reference: Callable[..., Array],
+    derive: Callable[..., Mapping[str, int]] | None = None,
+    optional: tuple[str, ...] = (),
+    masks: tuple[str, ...] = (),
+    same_dtype: tuple[str, ...] = (),
+    has_backward: bool = False,
+    prefer_reference: Mapping[str, str] | None = None,
+) -> Callable[..., Array]:
+    """Declares an op, and returns `call(*arrays, implementation, **options)`.
+
+    Args:
+      name: Also the name of its kernel, where a library has one.
+      inputs: Each array's axes, as a `Spec`. The first gives the output its batch and dtype.
+      output: The output's axes.
+      reference: Computes one item, with no batch axes. It takes arrays and options by name. Arrays
+        come as f32, or f64 if any is; one left out is `None`.
+      derive: Takes the axis sizes and the options. Returns the sizes of the axes that follow from
+        them, and raises `ValueError` for what the signature cannot express.
+      optional: The inputs that may be `None`.
+      masks: The inputs that are boolean. All others are floating-point.
+      same_dtype: Inputs that must have one dtype.
+      has_backward: Whether a kernel `<name>_backward` gives the gradients.
+      prefer_reference: For each platform where the default is the reference, the reason.
+
+    Options are static ints, bools and floats, and reach the kernel as attributes.
+    """
+    if name in _REGISTRY:
+        raise ValueError(f"An op named {name!r} exists already.")
+    specs = {key: Spec.parse(text) for key, text in inputs.items()}
+    op = _REGISTRY[name] = Declaration(
+        name,
+        specs,
+        Spec.parse(output),
+        reference,
+        derive,
+        optional,
+        masks,
+        same_dtype,
+        has_backward,
+        prefer_reference or {},
+    )
+
+    # Compiled, so that an eager call neither repeats the checks nor copies weights to reshape them.
+    def apply(arrays: tuple, options: tuple, implementation: Implementation) -> Array:
+        return _apply(op, dict(zip(specs, arrays, strict=True)), options, implementation)
+
+    apply.__name__ = name
+    compiled = jax.jit(apply, static_argnums=(1, 2), inline=True)
+
+    def call(*arrays: Any, implementation: Implementation, **options: Any) -> Array:
+        checked = tuple(map(partial(_as_operand, op), specs, arrays))
+        return compiled(checked, tuple(options.items()), resolve(implementation))
+
+    return call
+
+
+def _as_operand(op: Declaration, name: str, value: Any) -> Any:
+    if value is None and name in op.optional:
+        return None
+    value = as_array(op.name, name, value)
+    dtype = str(value.dtype)
+    if name in op.masks and dtype != "bool":
+        raise TypeError(f"{op.name}: `{name}` must be bool, got {dtype}.")
+    if name not in op.masks and dtype not in FLOAT_NAMES:
+        raise TypeError(f"{op.name}: `{name}` must be one of {', '.join(FLOAT_NAMES)}; got {dtype}.")
+    return value
+
+
+def as_array(op: str, name: str, value: Any) -> Any:
+    """Takes what `jax.numpy` takes: arrays and scalars, but not lists."""
+    if isinstance(value, bool | int | float | complex):
+        return jnp.asarray(value)
+    if not isinstance(value, Array | np.ndarray | np.generic):
+        raise TypeError(f"{op}: `{name}` must be an array, got {type(value).__name__}.")
+    return value
+
+
+def _apply(
+    op: Declaration, given: Mapping[str, Any], options: tuple, implementation: Implementation
+) -> Array:
+    arrays = {name: x for name, x in given.items() if x is not None}
+    batch, sizes = match(op.name, op.inputs, arrays)
+    if len({arrays[name].dtype for name in op.same_dtype}) > 1:
+        got = ", ".join(f"`{name}` is {describe(arrays[name])}" for name in op.same_dtype)
+        raise TypeError(f"{op.name}: these must have one dtype, but {got}.")
+    if op.derive:
+        try:
+            sizes |= op.derive(sizes, **dict(options))
+        except ValueError as error:
+            raise ValueError(f"{op.name}: {error}") from None
+
+    strict = implementation == "native"
+    plan = Plan(op, tuple(arrays), options, op.output.shape(sizes), len(batch), strict)
+    operands = [
+        jnp.expand_dims(x, range(len(batch) + len(op.inputs[name].axes) - x.ndim))
+        for name, x in arrays.items()
+    ]
+    doubles = [name for name, x in arrays.items() if x.dtype == jnp.float64]
+    if doubles and strict:
+        raise TypeError(
+            f"{op.name}: the native kernel takes float32, float16 and bfloat16, but "
+            f"`{doubles[0]}` is float64. Cast it, or leave `implementation` unset."
+        )
+    if doubles or implementation == "reference":
+        return plan.reference(*align(operands, plan.rank))[0]
+    return primitives.bind(plan, operands)[0]

@@ -1,0 +1,47 @@
+"""Checks of static options. Each returns the value as a plain, hashable Python one."""
+
+import math
+import numbers
+from typing import Any
+
+import numpy as np
+
+LARGEST = 2**31 - 1  # So that the product of two options fits the kernels' 64-bit offsets.
+
+
+def integer(op: str, name: str, value: Any, lowest: int, highest: int = LARGEST) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{op}: `{name}` must be a static integer, got {value!r}.")
+    if not lowest <= int(value) <= highest:
+        raise ValueError(f"{op}: `{name}` must be from {lowest} to {highest}, got {value}.")
+    return int(value)
+
+
+def two(op: str, name: str, value: Any) -> tuple[Any, Any]:
+    """The two members of a tuple or list."""
+    if not isinstance(value, tuple | list):
+        raise TypeError(f"{op}: `{name}` must be a pair, got {type(value).__name__}.")
+    if len(value) != 2:
+        raise ValueError(f"{op}: `{name}` must be a pair, got {len(value)} values.")
+    return value[0], value[1]
+
+
+def pair(op: str, name: str, value: Any, lowest: int) -> tuple[int, int]:
+    """Two integers, or one that stands for both."""
+    first, second = two(op, name, value) if isinstance(value, tuple | list) else (value, value)
+    return integer(op, name, first, lowest), integer(op, name, second, lowest)
+
+
+def real(op: str, name: str, value: Any, lowest: float = -math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{op}: `{name}` must be a static number, got {value!r}.")
+    if not math.isfinite(value) or float(value) < lowest:
+        bound = f" and at least {lowest}" if math.isfinite(lowest) else ""
+        raise ValueError(f"{op}: `{name}` must be finite{bound}, got {value}.")
+    return float(value)
+
+
+def flag(op: str, name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{op}: `{name}` must be a static True or False, got {value!r}.")
+    return bool(value)

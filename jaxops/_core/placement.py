@@ -1,0 +1,73 @@
+"""What array types say about devices: explicit shardings, and varying axes under `shard_map`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import Array, lax
+from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
+
+from jaxops._core.signature import Shape
+
+
+def _names(entry: Any) -> set:
+    return set(entry) if isinstance(entry, tuple) else {entry} - {None}
+
+
+class Placement:
+    """How a call is split over a mesh's explicit axes: along batch axes, and nowhere else."""
+
+    def __init__(self, avals: Sequence[Any], rank: int) -> None:
+        self.typed = next((a for a in avals if not a.sharding.mesh.empty), avals[0])
+        self.mesh: AbstractMesh = self.typed.sharding.mesh
+        self.entries: list[Any] = []
+        taken: set = set()
+        for axis in range(rank):
+            offers = (a.sharding.spec[axis] for a in avals if a.shape[axis] != 1)
+            entry = next((e for e in offers if e and not _names(e) & taken), None)
+            self.entries.append(entry)
+            taken |= _names(entry)
+
+    def spec(self, shape: Shape) -> PartitionSpec:
+        batch = [None if size == 1 else e for e, size in zip(self.entries, shape, strict=False)]
+        return PartitionSpec(*batch, *[None] * (len(shape) - len(batch)))
+
+    def sharding(self, shape: Shape) -> NamedSharding:
+        return NamedSharding(self.mesh, self.spec(shape))
+
+    def aval(self, result: jax.ShapeDtypeStruct) -> Any:
+        sharding = self.typed.sharding.update(spec=self.spec(result.shape))
+        return self.typed.update(
+            shape=result.shape, dtype=result.dtype, weak_type=False, sharding=sharding
+        )
+
+    def axes_along(self, chosen: Sequence[bool]) -> tuple:
+        """The mesh axes that split the chosen batch axes."""
+        used = set().union(*(_names(e) for e, c in zip(self.entries, chosen, strict=True) if c))
+        return tuple(name for name in self.mesh.axis_names if name in used)
+
+
+def align(operands: Sequence[Array], rank: int) -> list[Array]:
+    """Gives all operands one placement.
+
+    These casts are ordinary JAX operations, so their transposes bring each gradient back to its
+    argument's placement; under `shard_map`, that is what sums a weight's gradient over devices.
+    """
+    avals = [jax.typeof(x) for x in operands]
+    placement = Placement(avals, rank)
+    varying = frozenset().union(*(aval.mat.varying for aval in avals))
+    aligned = []
+    for x, aval in zip(operands, avals, strict=True):
+        if tuple(aval.sharding.spec) != tuple(placement.spec(x.shape)):
+            x = jax.reshard(x, placement.sharding(x.shape))
+        if missing := varying - aval.mat.varying:
+            x = lax.pcast(x, tuple(sorted(missing, key=str)), to="varying")
+        aligned.append(x)
+    return aligned
+
+
+def expand(x: Array, shape: Shape, like: Sequence[Array], rank: int) -> Array:
+    """Broadcasts the batch axes of `x` to `shape`, split as those of `like` are."""
+    placement = Placement([jax.typeof(other) for other in like], rank)
+    sharding = placement.sharding(shape) if any(placement.entries) else None
+    return lax.broadcast_in_dim(x, shape, range(x.ndim), out_sharding=sharding)

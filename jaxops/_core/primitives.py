@@ -1,0 +1,101 @@
+"""The primitives of an op, with their batching and derivative rules.
+
+The JVP of an op binds its *tangent* primitive, which is linear in the tangents. Forward mode runs
+that as the reference's JVP. Reverse mode transposes it: into the *backward* primitive where the
+op has such a kernel, and through the reference otherwise. Either way only the op's inputs are
+saved. Derivatives of those two primitives, so all higher ones, come from the reference.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir, xla
+
+from jaxops._core import lowering
+from jaxops._core.placement import Placement, align
+from jaxops._core.plan import Plan, substitute
+
+_NONE = jax.dtypes.float0  # The type of a mask's tangent.
+
+
+@cache
+def _primitive(op: str, role: str) -> Primitive:
+    primitive = Primitive(f"jaxops_{op}" if role == "forward" else f"jaxops_{op}_{role}")
+    primitive.multiple_results = True
+    primitive.def_impl(partial(xla.apply_primitive, primitive))
+    primitive.def_abstract_eval(_abstract_eval)
+    batching.primitive_batchers[primitive] = _batch
+    ad.primitive_jvps[primitive] = _jvp
+    ad.primitive_transposes[primitive] = _transpose
+    mlir.register_lowering(primitive, partial(lowering.lower, primitive, None))
+    for platform in lowering.PLATFORMS:
+        mlir.register_lowering(primitive, partial(lowering.lower, primitive, platform), platform)
+    return primitive
+
+
+def bind(plan: Plan, operands: Sequence[Array]) -> list[Array]:
+    return _primitive(plan.op.name, plan.role).bind(*align(operands, plan.rank), plan=plan)
+
+
+def _abstract_eval(*avals: Any, plan: Plan) -> list:
+    placement = Placement(avals, plan.rank)
+    return [placement.aval(result) for result in plan.results(avals)]
+
+
+def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, plan: Plan) -> tuple:
+    moved = [
+        x[None] if axis is None else jnp.moveaxis(x, axis, 0)
+        for x, axis in zip(operands, axes, strict=True)
+    ]
+    summed = (False, *plan.summed) if plan.role == "backward" else ()
+    results = bind(replace(plan, rank=plan.rank + 1, mapped=plan.mapped + 1, summed=summed), moved)
+    return results, [0] * len(results)
+
+
+def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, plan: Plan) -> tuple:
+    results = bind(plan, primals)
+    wrt = tuple(i for i, t in enumerate(tangents) if type(t) is not ad.Zero and t.dtype != _NONE)
+    moving = [tangents[i] for i in wrt]
+    if not wrt:
+        return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+    if plan.role == "forward":
+        return results, bind(replace(plan, role="tangent", wrt=wrt), [*primals, *moving])
+    reference = substitute(plan.reference, primals, wrt)
+    return results, jax.jvp(reference, [primals[i] for i in wrt], moving)[1]
+
+
+def _transpose(cotangents: Sequence[Any], *operands: Any, plan: Plan) -> list:
+    linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
+    avals = [operands[i].aval for i in linear]
+    gradients: Sequence[Array | None]
+    if all(type(cotangent) is ad.Zero for cotangent in cotangents):
+        gradients = [None] * len(linear)
+    elif plan.role == "tangent" and plan.op.has_backward and linear[0] >= len(plan.names):
+        wrt = tuple(plan.wrt[i - len(plan.names)] for i in linear)
+        gradients = _backward(replace(plan, wrt=wrt), operands, avals, cotangents[0])
+    else:
+        transposed = jax.linear_transpose(substitute(plan.reference, operands, linear), *avals)
+        gradients = transposed([ad.instantiate_zeros(cotangent) for cotangent in cotangents])
+    by_position = dict(zip(linear, gradients, strict=True))
+    return [by_position.get(i) for i in range(len(operands))]
+
+
+def _backward(plan: Plan, operands: Sequence, avals: Sequence, cotangent: Array) -> list[Array]:
+    """Gradients of types `avals`. The kernel sums over axes that all weights share; JAX the rest."""
+    weights = [aval for i, aval in zip(plan.wrt, avals, strict=True) if plan.is_weight(i)]
+    summed = tuple(all(w.shape[axis] == 1 for w in weights) for axis in range(plan.rank))
+    results = bind(
+        replace(plan, role="backward", summed=summed), [*operands[: len(plan.names)], cotangent]
+    )
+    gradients = []
+    for result, aval in zip(results, avals, strict=True):
+        axes = [axis for axis in range(plan.rank) if result.shape[axis] != aval.shape[axis]]
+        total = result.sum(axes, keepdims=True, dtype=jnp.float32) if axes else result
+        gradients.append(total.astype(aval.dtype))
+    return gradients

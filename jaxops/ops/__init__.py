@@ -1,0 +1,25 @@
+"""Fused ops. Channels come last, and `*b` is any number of leading batch axes."""
+
+from jaxops.ops._attention import attention, window_attention
+from jaxops.ops._conv import conv2d, patch_embed
+from jaxops.ops._dense import linear, mlp
+from jaxops.ops._layout import add, max_pool2, upsample_add, window_partition, window_unpartition
+from jaxops.ops._norm import layer_norm, softmax
+from jaxops.ops._rope import rope
+
+__all__ = [
+    "add",
+    "attention",
+    "conv2d",
+    "layer_norm",
+    "linear",
+    "max_pool2",
+    "mlp",
+    "patch_embed",
+    "rope",
+    "softmax",
+    "upsample_add",
+    "window_attention",
+    "window_partition",
+    "window_unpartition",
+]

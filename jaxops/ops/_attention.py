@@ -1,0 +1,190 @@
+"""Attention over a sequence, and within the windows of a map."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float
+
+from jaxops._core import options
+from jaxops._core.op import as_array, define_op
+from jaxops._core.selection import Implementation
+from jaxops.ops._math import halved, partition, plus, pool_cells, unpartition
+
+
+def _attention_reference(
+    q: Array,
+    k: Array,
+    v: Array,
+    bias: Array | None = None,
+    mask: Array | None = None,
+    key_valid: Array | None = None,
+    *,
+    scale: float,
+    is_causal: bool = False,
+) -> Array:
+    keeps = [] if mask is None else [mask]
+    if key_valid is not None:
+        k, v = (jnp.where(key_valid[:, None, None], x, 0) for x in (k, v))
+        keeps.append(key_valid[None, None])
+    if is_causal:
+        keeps.append(jnp.tri(len(q), len(k), dtype=bool)[None])
+    if bias is not None:
+        keeps.append(bias != -jnp.inf)
+    scores = plus(jnp.einsum("qhd,khd->hqk", q * scale, k), bias)
+    for keep in keeps:
+        scores = jnp.where(keep, scores, -jnp.inf)
+    peak = lax.stop_gradient(scores).max(-1, keepdims=True, initial=-jnp.inf)
+    weights = jnp.exp(scores - jnp.where(peak == -jnp.inf, 0, peak))
+    total = weights.sum(-1).T[..., None]
+    return jnp.einsum("hqk,khe->qhe", weights, v) / jnp.where(total == 0, 1, total)
+
+
+_attention = define_op(
+    "attention",
+    inputs={
+        "q": "*b q h d",
+        "k": "*b k h d",
+        "v": "*b k h dv",
+        "bias": "*#b #h #q #k",
+        "mask": "*#b #h #q #k",
+        "key_valid": "*#b k",
+    },
+    output="*b q h dv",
+    optional=("bias", "mask", "key_valid"),
+    masks=("mask", "key_valid"),
+    same_dtype=("q", "k", "v"),
+    reference=_attention_reference,
+)
+
+
+def _window_attention_reference(
+    qkv: Array,
+    pad: Array | None,
+    window_rows: int,
+    window_columns: int,
+    pool_queries: bool,
+    scale: float,
+) -> Array:
+    windows = partition(qkv, window_rows, window_columns, pad)
+    q, k, v = (windows[:, :, :, i] for i in range(3))
+    q = jax.vmap(pool_cells)(q) if pool_queries else q
+
+    def attend(*maps: Array) -> Array:
+        out = _attention_reference(*(lax.collapse(x, 0, 2) for x in maps), scale=scale)
+        return out.reshape(maps[0].shape)
+
+    cell = 1 + pool_queries
+    return unpartition(jax.vmap(attend)(q, k, v), qkv.shape[0] // cell, qkv.shape[1] // cell)
+
+
+def _window_attention_sizes(
+    sizes: Mapping[str, int], window_rows: int, window_columns: int, pool_queries: bool, **_: Any
+) -> dict[str, int]:
+    if not pool_queries:
+        return {"y": sizes["rows"], "x": sizes["columns"]}
+    halved("window", window_rows, window_columns)
+    return halved("qkv", sizes["rows"], sizes["columns"])
+
+
+_window_attention = define_op(
+    "window_attention",
+    inputs={"qkv": "*b rows columns 3 h d", "pad": "3 h d"},
+    output="*b y x h d",
+    optional=("pad",),
+    derive=_window_attention_sizes,
+    reference=_window_attention_reference,
+)
+
+
+def _scale(op: str, scale: float | None, queries: Array) -> float:
+    if scale is None:
+        return max((*queries.shape[-1:], 1)) ** -0.5
+    return options.real(op, "scale", scale)
+
+
+def _per_score(name: str, x: Array | None) -> Array | None:
+    if x is None:
+        return None
+    x = as_array("attention", name, x)
+    return x[(None,) * (3 - x.ndim)] if x.ndim < 3 else x
+
+
+def attention(
+    q: Float[Array, "*b q h d"],
+    k: Float[Array, "*b k h d"],
+    v: Float[Array, "*b k h dv"],
+    *,
+    scale: float | Float[Array, ""] | None = None,
+    bias: Float[Array, "*#b #h #q #k"] | None = None,
+    mask: Bool[Array, "*#b #h #q #k"] | None = None,
+    is_causal: bool = False,
+    key_valid: Bool[Array, "*#b k"] | None = None,
+    implementation: Implementation = None,
+) -> Float[Array, "*b q h dv"]:
+    """Computes `softmax(scale * q k^T + bias) v` for each head, without storing the scores.
+
+    A query whose keys are all masked gives 0.
+
+    Args:
+      scale: `1 / sqrt(d)` unless given. An array, which may be traced, multiplies `q` first.
+      bias: Broadcasts to `[*b, h, q, k]`. -inf masks a key.
+      mask: Broadcasts alike. True where a query may see a key.
+      is_causal: Whether query `i` sees only keys up to `i`.
+      key_valid: False for keys to leave out altogether. Their `k` and `v` may hold anything, NaN
+        included, and runs of them cost no time.
+      implementation: "native" (never falls back), "reference", or the best.
+    """
+    q = as_array("attention", "q", q)
+    if isinstance(scale, Array):
+        if scale.ndim:
+            raise ValueError(f"attention: `scale` must be a scalar, got shape {scale.shape}.")
+        q, scale = (q * scale).astype(q.dtype), 1.0
+    return _attention(
+        q,
+        k,
+        v,
+        _per_score("bias", bias),
+        _per_score("mask", mask),
+        key_valid,
+        scale=_scale("attention", scale, q),
+        is_causal=options.flag("attention", "is_causal", is_causal),
+        implementation=implementation,
+    )
+
+
+def window_attention(
+    qkv: Float[Array, "*b rows columns 3 h d"],
+    window: int | tuple[int, int],
+    *,
+    scale: float | None = None,
+    pad: Float[Array, "3 h d"] | None = None,
+    pool_queries: bool = False,
+    implementation: Implementation = None,
+) -> Float[Array, "*b y x h d"]:
+    """Self-attention within each window of a map, read from and written to the map itself.
+
+    Args:
+      qkv: Each token's query, key and value, as one projection leaves them.
+      window: Its side, or (height, width). Windows start at the top left; one of the map's size
+        gives global attention.
+      scale: `1 / sqrt(d)` unless given.
+      pad: The token that fills windows past the map's edge, zeros unless given. It is attended to
+        like any other. Hiera pads before projecting, so there it is the projection's bias.
+      pool_queries: Whether each 2x2 cell of queries becomes its maximum, which halves the output's
+        height and width. The map and the window must then be even.
+      implementation: "native" (never falls back), "reference", or the best.
+    """
+    name = "window_attention"
+    rows, columns = options.pair(name, "window", window, 1)
+    return _window_attention(
+        qkv,
+        pad,
+        window_rows=rows,
+        window_columns=columns,
+        pool_queries=options.flag(name, "pool_queries", pool_queries),
+        scale=_scale(name, scale, as_array(name, "qkv", qkv)),
+        implementation=implementation,
+    )

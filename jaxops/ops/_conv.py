@@ -1,0 +1,177 @@
+"""Two-dimensional convolutions."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxops._core import options
+from jaxops._core.op import define_op
+from jaxops._core.selection import Implementation
+from jaxops.ops._math import Activation, activate, activation_code, plus
+
+Pair: TypeAlias = int | tuple[int, int]
+Padding: TypeAlias = int | tuple[Pair, Pair]
+
+
+def _geometry(op: str, stride: Pair, padding: Padding) -> dict[str, int]:
+    both = options.two(op, "padding", padding) if isinstance(padding, tuple | list) else None
+    rows, columns = (options.pair(op, "padding", each, 0) for each in both or (padding, padding))
+    values = (*options.pair(op, "stride", stride, 1), *rows, *columns)
+    return dict(zip(("stride_y", "stride_x", "top", "bottom", "left", "right"), values, strict=True))
+
+
+def _output_size(h: int, w: int, sizes: Mapping[str, int], o: Mapping[str, int]) -> dict[str, int]:
+    padded, taps = (o["top"] + h + o["bottom"], o["left"] + w + o["right"]), (sizes["i"], sizes["j"])
+    if not (1 <= taps[0] <= padded[0] and 1 <= taps[1] <= padded[1]):
+        raise ValueError(f"`kernel` must be from (1, 1) to the padded size {padded}, got {taps}.")
+    return {
+        "y": (padded[0] - taps[0]) // o["stride_y"] + 1,
+        "x": (padded[1] - taps[1]) // o["stride_x"] + 1,
+    }
+
+
+def _convolve(x: Array, kernel: Array, groups: int, o: Mapping[str, int]) -> Array:
+    margins = [(o["top"], o["bottom"]), (o["left"], o["right"])]
+    if x.size == 0 or kernel.size == 0:  # XLA refuses some empty convolutions.
+        size = _output_size(*x.shape[:2], dict(zip("ij", kernel.shape, strict=False)), o)
+        return jnp.zeros((size["y"], size["x"], kernel.shape[3]), x.dtype) + x[:0].sum()
+    return lax.conv_general_dilated(
+        x[None],
+        kernel,
+        (o["stride_y"], o["stride_x"]),
+        margins,
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        feature_group_count=groups,
+    )[0]
+
+
+def _conv2d_reference(
+    x: Array, kernel: Array, bias: Array | None, groups: int, activation: int, **geometry: int
+) -> Array:
+    return activate(plus(_convolve(x, kernel, groups, geometry), bias), activation)
+
+
+def _conv2d_sizes(sizes: Mapping[str, int], groups: int, **geometry: int) -> dict[str, int]:
+    if sizes["c"] % groups or sizes["o"] % groups:
+        raise ValueError(
+            f"`groups` must divide the {sizes['c']} channels of `x` and the {sizes['o']} outputs "
+            f"of `kernel`, got {groups}."
+        )
+    if sizes["g"] * groups != sizes["c"]:
+        raise ValueError(
+            f"`kernel` must take {sizes['c'] // groups} channels, for the {sizes['c']} of `x` in "
+            f"{groups} group(s), but takes {sizes['g']}. Its layout is [kh, kw, in / groups, out]."
+        )
+    return _output_size(sizes["h"], sizes["w"], sizes, geometry)
+
+
+_conv2d = define_op(
+    "conv2d",
+    inputs={"x": "*b h w c", "kernel": "i j g o", "bias": "o"},
+    output="*b y x o",
+    optional=("bias",),
+    derive=_conv2d_sizes,
+    reference=_conv2d_reference,
+)
+
+
+def _patch_embed_reference(
+    pixels: Array,
+    kernel: Array,
+    bias: Array | None,
+    position: Array | None,
+    planar: bool,
+    **geometry: int,
+) -> Array:
+    pixels = jnp.moveaxis(pixels, 0, -1) if planar else pixels
+    return plus(plus(_convolve(pixels, kernel, 1, geometry), bias), position)
+
+
+def _patch_embed_sizes(sizes: Mapping[str, int], planar: bool, **geometry: Any) -> dict[str, int]:
+    h, w, c = (sizes[axis] for axis in (("w", "c", "h") if planar else ("h", "w", "c")))
+    if c != sizes["g"]:
+        raise ValueError(
+            f"`kernel` takes {sizes['g']} channels but `pixels` has {c}, read as "
+            f"{'[c, h, w]' if planar else '[h, w, c]'} because `planar` is {planar}."
+        )
+    size = _output_size(h, w, sizes, geometry)
+    if "y" in sizes and (sizes["y"], sizes["x"]) != (size["y"], size["x"]):
+        raise ValueError(
+            f"`position` must be of the output's size {(size['y'], size['x'])}, "
+            f"got {(sizes['y'], sizes['x'])}."
+        )
+    return size
+
+
+_patch_embed = define_op(
+    "patch_embed",
+    inputs={"pixels": "*b h w c", "kernel": "i j g o", "bias": "o", "position": "*#b y x o"},
+    output="*b y x o",
+    optional=("bias", "position"),
+    derive=_patch_embed_sizes,
+    reference=_patch_embed_reference,
+)
+
+
+def conv2d(
+    x: Float[Array, "*b h w c"],
+    kernel: Float[Array, "kh kw c/groups o"],
+    bias: Float[Array, "o"] | None = None,
+    *,
+    stride: Pair = 1,
+    padding: Padding = 0,
+    groups: int = 1,
+    activation: Activation = None,
+    implementation: Implementation = None,
+) -> Float[Array, "*b y x o"]:
+    """Cross-correlates `x` with `kernel`, as the convolution layers of Flax and PyTorch do.
+
+    Args:
+      stride: One number, or (rows, columns).
+      padding: Zeros on every side: one number, (rows, columns), or ((top, bottom), (left, right)).
+      groups: Output `o` reads only group `o // (outputs / groups)`; `groups = c` is depthwise.
+      activation: Applied after the bias; see `linear`.
+      implementation: "native" (never falls back), "reference", or the best.
+    """
+    return _conv2d(
+        x,
+        kernel,
+        bias,
+        groups=options.integer("conv2d", "groups", groups, 1),
+        activation=activation_code("conv2d", activation),
+        **_geometry("conv2d", stride, padding),
+        implementation=implementation,
+    )
+
+
+def patch_embed(
+    pixels: Float[Array, "*b h w c"],
+    kernel: Float[Array, "kh kw c o"],
+    bias: Float[Array, "o"] | None = None,
+    *,
+    stride: Pair = 4,
+    padding: Padding = 3,
+    planar: bool = False,
+    position: Float[Array, "*#b y x o"] | None = None,
+    implementation: Implementation = None,
+) -> Float[Array, "*b y x o"]:
+    """Turns an image into tokens with a strided convolution. The defaults are Hiera's.
+
+    Args:
+      stride, padding: As in `conv2d`.
+      planar: Whether `pixels` is `[*b, c, h, w]`. The output has its channels last either way.
+      position: Added to the tokens.
+      implementation: "native" (never falls back), "reference", or the best.
+    """
+    return _patch_embed(
+        pixels,
+        kernel,
+        bias,
+        position,
+        planar=options.flag("patch_embed", "planar", planar),
+        **_geometry("patch_embed", stride, padding),
+        implementation=implementation,
+    )

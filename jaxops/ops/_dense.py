@@ -1,0 +1,132 @@
+"""Dense layers, with the norm before and the activation and residual after fused in."""
+
+from typing import Any, TypeAlias
+
+from jaxtyping import Array, Float
+
+from jaxops._core import options
+from jaxops._core.op import define_op
+from jaxops._core.selection import Implementation
+from jaxops.ops._math import Activation, activate, activation_code, normalize, plus
+
+Norm: TypeAlias = tuple[Float[Array, "k"], Float[Array, "k"]]
+
+
+def _linear_reference(
+    x: Array,
+    weight: Array,
+    bias: Array | None,
+    norm_scale: Array | None,
+    norm_bias: Array | None,
+    residual: Array | None,
+    activation: int,
+    eps: float,
+) -> Array:
+    product = normalize(x, norm_scale, norm_bias, eps) @ weight
+    return plus(activate(plus(product, bias), activation), residual)
+
+
+def _mlp_reference(
+    x: Array,
+    weight1: Array,
+    bias1: Array | None,
+    weight2: Array,
+    bias2: Array | None,
+    residual: Array | None,
+    **first_layer: Any,
+) -> Array:
+    hidden = _linear_reference(x, weight1, bias1, residual=None, **first_layer)
+    return plus(plus(hidden @ weight2, bias2), residual)
+
+
+_FUSED = {"norm_scale": "k", "norm_bias": "k", "residual": "*#b n"}
+
+_linear = define_op(
+    "linear",
+    inputs={"x": "*b k", "weight": "k n", "bias": "n", **_FUSED},
+    output="*b n",
+    optional=("bias", *_FUSED),
+    reference=_linear_reference,
+    has_backward=True,
+)
+
+_mlp = define_op(
+    "mlp",
+    inputs={"x": "*b k", "weight1": "k m", "bias1": "m", "weight2": "m n", "bias2": "n", **_FUSED},
+    output="*b n",
+    optional=("bias1", "bias2", *_FUSED),
+    reference=_mlp_reference,
+)
+
+
+def _scale_and_bias(op: str, norm: Norm | None) -> tuple[Array | None, Array | None]:
+    if norm is None:
+        return None, None
+    scale, bias = options.two(op, "norm", norm)
+    if scale is None or bias is None:
+        raise TypeError(f"{op}: `norm` must be two arrays, (scale, bias), but holds None.")
+    return scale, bias
+
+
+def linear(
+    x: Float[Array, "*b k"],
+    weight: Float[Array, "k n"],
+    bias: Float[Array, "n"] | None = None,
+    *,
+    activation: Activation = None,
+    norm: Norm | None = None,
+    eps: float = 1e-6,
+    residual: Float[Array, "*#b n"] | None = None,
+    implementation: Implementation = None,
+) -> Float[Array, "*b n"]:
+    """Computes `activation(layer_norm(x) @ weight + bias) + residual` in one pass.
+
+    Args:
+      activation: "gelu" (the erf form), "relu", "silu" or none.
+      norm: The (scale, bias) of a layer norm over `k`. Without it, `x` is used as it is.
+      eps: That norm's epsilon.
+      residual: Added last. Its batch axes broadcast to those of `x`.
+      implementation: "native" (never falls back), "reference", or the best.
+    """
+    return _linear(
+        x,
+        weight,
+        bias,
+        *_scale_and_bias("linear", norm),
+        residual,
+        activation=activation_code("linear", activation),
+        eps=options.real("linear", "eps", eps, 0),
+        implementation=implementation,
+    )
+
+
+def mlp(
+    x: Float[Array, "*b k"],
+    weight1: Float[Array, "k m"],
+    bias1: Float[Array, "m"] | None,
+    weight2: Float[Array, "m n"],
+    bias2: Float[Array, "n"] | None,
+    *,
+    activation: Activation = "gelu",
+    norm: Norm | None = None,
+    eps: float = 1e-6,
+    residual: Float[Array, "*#b n"] | None = None,
+    implementation: Implementation = None,
+) -> Float[Array, "*b n"]:
+    """Computes `activation(layer_norm(x) @ weight1 + bias1) @ weight2 + bias2 + residual`.
+
+    The hidden layer is never stored. The keywords are those of `linear`; a transformer's pre-norm
+    MLP is `mlp(x, ..., norm=(scale, bias), residual=x)`.
+    """
+    return _mlp(
+        x,
+        weight1,
+        bias1,
+        weight2,
+        bias2,
+        *_scale_and_bias("mlp", norm),
+        residual,
+        activation=activation_code("mlp", activation),
+        eps=options.real("mlp", "eps", eps, 0),
+        implementation=implementation,
+    )

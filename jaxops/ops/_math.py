@@ -1,0 +1,77 @@
+"""Plain-JAX pieces that several references share."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Literal, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+Activation: TypeAlias = Literal["gelu", "relu", "silu"] | None
+
+# In the order of `Activation` in ffi/common/tensor.h.
+ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
+    None: lambda x: x,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "relu": jax.nn.relu,
+    "silu": jax.nn.silu,
+}
+
+
+def activation_code(op: str, activation: Any) -> int:
+    names = list(ACTIVATIONS)
+    if not isinstance(activation, str | None) or activation not in names:
+        raise ValueError(f"{op}: `activation` must be one of {names}, got {activation!r}.")
+    return names.index(activation)  # type: ignore[arg-type]
+
+
+def activate(x: Array, code: int) -> Array:
+    return list(ACTIVATIONS.values())[code](x)
+
+
+def plus(x: Array, term: Array | None) -> Array:
+    return x if term is None else x + jnp.expand_dims(term, range(x.ndim - term.ndim))
+
+
+def normalize(x: Array, scale: Array | None, bias: Array | None, eps: float) -> Array:
+    """Layer norm of a vector, or nothing if `scale` is `None`."""
+    if scale is None:
+        return x
+    # Differences from the first element are exact where the mean dwarfs the deviation.
+    x = x - lax.stop_gradient(x[:1])
+    x = x - x.mean()
+    return plus(x * lax.rsqrt(jnp.square(x).mean() + eps) * scale, bias)
+
+
+def pool_cells(x: Array) -> Array:
+    """Maxima over the 2x2 cells of the first two axes."""
+    return x.reshape(x.shape[0] // 2, 2, x.shape[1] // 2, 2, *x.shape[2:]).max((1, 3))
+
+
+def partition(x: Array, rows: int, columns: int, fill: Array | None = None) -> Array:
+    """[h, w, ...] to [windows, rows, columns, ...], with `fill` or zeros beyond the map."""
+    (h, w), rest = x.shape[:2], x.shape[2:]
+    down, across = -(-h // rows), -(-w // columns)
+    margins = [(0, down * rows - h), (0, across * columns - w)]
+    x = jnp.pad(x, margins + [(0, 0)] * len(rest))
+    if fill is not None:
+        inside = jnp.pad(jnp.ones((h, w), bool), margins)
+        x = jnp.where(jnp.expand_dims(inside, range(2, x.ndim)), x, fill[None, None])
+    x = x.reshape(down, rows, across, columns, *rest).swapaxes(1, 2)
+    return x.reshape(down * across, rows, columns, *rest)
+
+
+def unpartition(windows: Array, h: int, w: int) -> Array:
+    """The inverse of `partition`."""
+    (rows, columns), rest = windows.shape[1:3], windows.shape[3:]
+    down, across = -(-h // rows), -(-w // columns)
+    x = windows.reshape(down, across, rows, columns, *rest).swapaxes(1, 2)
+    return x.reshape(down * rows, across * columns, *rest)[:h, :w]
+
+
+def halved(name: str, h: int, w: int) -> dict[str, int]:
+    """The axes `y` and `x` of a map at half the resolution."""
+    if h % 2 or w % 2:
+        raise ValueError(f"the height and width of `{name}` must be even, got {(h, w)}.")
+    return {"y": h // 2, "x": w // 2}
