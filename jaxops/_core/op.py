@@ -91,7 +91,9 @@ def _as_operand(op: Declaration, name: str, value: Any) -> Any:
     if name in op.masks and dtype != "bool":
         raise TypeError(f"{op.name}: `{name}` must be bool, got {dtype}.")
     if name not in op.masks and dtype not in FLOAT_NAMES:
-        raise TypeError(f"{op.name}: `{name}` must be one of {', '.join(FLOAT_NAMES)}; got {dtype}.")
+        raise TypeError(
+            f"{op.name}: `{name}` must be one of {', '.join(FLOAT_NAMES)}; got {dtype}."
+        )
     return value
 
 

@@ -10,7 +10,7 @@ import itertools
 import math
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ import numpy as np
 from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
+from jax.sharding import Mesh
 
 from jaxops._core.placement import Placement
 from jaxops._core.plan import Plan
@@ -41,7 +42,8 @@ def _free_devices(context: Any) -> int:
     if isinstance(context, mlir.ShardingContext):
         return context.num_devices
     if isinstance(context, mlir.SPMDAxisContext):
-        return math.prod(n for k, n in context.mesh.shape.items() if k not in context.manual_axes)
+        sizes = cast(Mesh, context.mesh).shape
+        return math.prod(n for k, n in sizes.items() if k not in context.manual_axes)
     return 1
 
 

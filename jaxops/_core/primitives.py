@@ -87,7 +87,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, plan: Plan) -> list:
 
 
 def _backward(plan: Plan, operands: Sequence, avals: Sequence, cotangent: Array) -> list[Array]:
-    """Gradients of types `avals`. The kernel sums over axes that all weights share; JAX the rest."""
+    """Gradients of types `avals`. The kernel sums the axes that all weights share."""
     weights = [aval for i, aval in zip(plan.wrt, avals, strict=True) if plan.is_weight(i)]
     summed = tuple(all(w.shape[axis] == 1 for w in weights) for axis in range(plan.rank))
     results = bind(

@@ -20,11 +20,16 @@ def _geometry(op: str, stride: Pair, padding: Padding) -> dict[str, int]:
     both = options.two(op, "padding", padding) if isinstance(padding, tuple | list) else None
     rows, columns = (options.pair(op, "padding", each, 0) for each in both or (padding, padding))
     values = (*options.pair(op, "stride", stride, 1), *rows, *columns)
-    return dict(zip(("stride_y", "stride_x", "top", "bottom", "left", "right"), values, strict=True))
+    return dict(
+        zip(("stride_y", "stride_x", "top", "bottom", "left", "right"), values, strict=True)
+    )
 
 
 def _output_size(h: int, w: int, sizes: Mapping[str, int], o: Mapping[str, int]) -> dict[str, int]:
-    padded, taps = (o["top"] + h + o["bottom"], o["left"] + w + o["right"]), (sizes["i"], sizes["j"])
+    padded, taps = (
+        (o["top"] + h + o["bottom"], o["left"] + w + o["right"]),
+        (sizes["i"], sizes["j"]),
+    )
     if not (1 <= taps[0] <= padded[0] and 1 <= taps[1] <= padded[1]):
         raise ValueError(f"`kernel` must be from (1, 1) to the padded size {padded}, got {taps}.")
     return {
@@ -36,7 +41,7 @@ def _output_size(h: int, w: int, sizes: Mapping[str, int], o: Mapping[str, int])
 def _convolve(x: Array, kernel: Array, groups: int, o: Mapping[str, int]) -> Array:
     margins = [(o["top"], o["bottom"]), (o["left"], o["right"])]
     if x.size == 0 or kernel.size == 0:  # XLA refuses some empty convolutions.
-        size = _output_size(*x.shape[:2], dict(zip("ij", kernel.shape, strict=False)), o)
+        size = _output_size(x.shape[0], x.shape[1], {"i": len(kernel), "j": kernel.shape[1]}, o)
         return jnp.zeros((size["y"], size["x"], kernel.shape[3]), x.dtype) + x[:0].sum()
     return lax.conv_general_dilated(
         x[None],

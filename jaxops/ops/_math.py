@@ -23,7 +23,7 @@ def activation_code(op: str, activation: Any) -> int:
     names = list(ACTIVATIONS)
     if not isinstance(activation, str | None) or activation not in names:
         raise ValueError(f"{op}: `activation` must be one of {names}, got {activation!r}.")
-    return names.index(activation)  # type: ignore[arg-type]
+    return names.index(activation)
 
 
 def activate(x: Array, code: int) -> Array:

@@ -54,5 +54,7 @@ def rope(
       rotated: How many leading rows to rotate, all unless given. The others are copied.
       implementation: "native" (never falls back), "reference", or the best.
     """
-    rows = _ALL_ROWS if rotated is None else options.integer("rope", "rotated", rotated, 0, _ALL_ROWS)
+    rows = (
+        _ALL_ROWS if rotated is None else options.integer("rope", "rotated", rotated, 0, _ALL_ROWS)
+    )
     return _rope(x, cos, sin, rotated=rows, implementation=implementation)

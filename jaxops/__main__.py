@@ -1,0 +1,5 @@
+import sys
+
+from jaxops.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Reading checkpoints from the Hugging Face hub or a folder. Not public."""

@@ -1,0 +1,64 @@
+"""Makes layers from the tensors of a PyTorch state dict."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxops.nn._layers import Conv2d, LayerNorm, Linear
+
+_LISTED = 5
+
+
+class StateDict:
+    """Hands out tensors as f32 NumPy arrays, and gathers every fault for `finish` to report."""
+
+    def __init__(self, tensors: Mapping[str, np.ndarray], source: str) -> None:
+        self._unused = dict(tensors)
+        self._source = source
+        self._faults: list[str] = []
+
+    def take(self, name: str, *shape: int) -> Any:
+        tensor = self._unused.pop(name, None)
+        if tensor is None:
+            self._faults.append(f"{name} is missing")
+        elif tensor.shape != shape:
+            self._faults.append(f"{name} has shape {tensor.shape}, not {shape}")
+        elif not jnp.issubdtype(tensor.dtype, jnp.floating):
+            self._faults.append(f"{name} is {tensor.dtype}, not floating-point")
+        else:
+            return tensor.astype(np.float32, copy=False)
+        return np.broadcast_to(np.float32(0), shape)
+
+    def _layer(self, name: str, outputs: int, *rest: int) -> tuple:
+        return self.take(f"{name}.weight", outputs, *rest), self.take(f"{name}.bias", outputs)
+
+    def linear(self, name: str, inputs: int, outputs: int) -> Linear:
+        weight, bias = self._layer(name, outputs, inputs)
+        return Linear(weight.T, bias)
+
+    def pointwise(self, name: str, inputs: int, outputs: int) -> Linear:
+        """A 1x1 convolution."""
+        weight, bias = self._layer(name, outputs, inputs, 1, 1)
+        return Linear(weight[:, :, 0, 0].T, bias)
+
+    def conv(
+        self, name: str, inputs: int, outputs: int, side: int, stride: int, padding: int = 0
+    ) -> Conv2d:
+        weight, bias = self._layer(name, outputs, inputs, side, side)
+        return Conv2d(weight.transpose(2, 3, 1, 0), bias, stride, padding)
+
+    def layer_norm(self, name: str, width: int, eps: float) -> LayerNorm:
+        scale, bias = self._layer(name, width)
+        return LayerNorm(scale, bias, eps)
+
+    def finish(self, owned: tuple[str, ...]) -> None:
+        """Raises if a tensor was at fault, or one whose name starts with `owned` was not taken."""
+        unused = [f"{name} is not expected" for name in self._unused if name.startswith(owned)]
+        if faults := self._faults + unused:
+            more = f"; and {len(faults) - _LISTED} more" * (len(faults) > _LISTED)
+            raise ValueError(
+                f"The tensors of {self._source} do not fit its configuration: "
+                f"{'; '.join(faults[:_LISTED])}{more}."
+            )

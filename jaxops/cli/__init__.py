@@ -1,0 +1,5 @@
+"""The `jaxops` command."""
+
+from jaxops.cli._main import main
+
+__all__ = ["main"]

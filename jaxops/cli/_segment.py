@@ -1,0 +1,113 @@
+"""`jaxops segment` and `jaxops demo`."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+from jaxops._core.extras import require
+from jaxops.media import overlay, read_image
+from jaxops.media._write import LOSSLESS, check_destination, write_image
+from jaxops.models import Prompt, Sam2
+from jaxops.models.sam2._pictures import check_prompt
+
+DEFAULT_MODEL = "facebook/sam2.1-hiera-tiny"
+
+
+def _numbers(form: str) -> Callable[[str], list[float]]:
+    def parse(text: str) -> list[float]:
+        try:
+            values = [float(part) for part in text.split(",")]
+        except ValueError:
+            values = []
+        if len(values) != len(form.split(",")):
+            raise argparse.ArgumentTypeError(f"expected {form}, got {text!r}")
+        return values
+
+    return parse
+
+
+def _declare_shared(parser: argparse.ArgumentParser, default_overlay: str | None) -> None:
+    parser.add_argument(
+        "--mask", type=Path, metavar="OUT.png", help="write the mask: 255 on the object, 0 off it"
+    )
+    parser.add_argument(
+        "--overlay",
+        type=Path,
+        default=default_overlay,
+        metavar="OUT.png",
+        help="write the picture with the mask drawn on it"
+        + (" (default: %(default)s)" if default_overlay else ""),
+    )
+    parser.add_argument(
+        "--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)"
+    )
+
+
+def declare_demo(parser: argparse.ArgumentParser) -> None:
+    _declare_shared(parser, "jaxops-demo.png")
+
+
+def declare_segment(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("image", type=Path, metavar="IMAGE")
+    for flag, form, purpose in (
+        (
+            "--point",
+            "X,Y",
+            "a pixel on the object, from the upright picture's top left; repeatable",
+        ),
+        ("--exclude", "X,Y", "a pixel that is not on the object; repeatable"),
+        ("--box", "X0,Y0,X1,Y1", "a box around the object"),
+    ):
+        parser.add_argument(
+            flag, type=_numbers(form), action="append", default=[], metavar=form, help=purpose
+        )
+    _declare_shared(parser, None)
+
+
+def demo(arguments: argparse.Namespace) -> None:
+    """Segment a built-in photo."""
+    _check_outputs(arguments)
+    photo = require("skimage.data", "demo").coffee()
+    _run(arguments, photo, Prompt(points=[(290, 150), (250, 250)], box=(165, 15, 415, 310)))
+
+
+def segment(arguments: argparse.Namespace) -> None:
+    """Segment one object in a picture, from clicks or a box."""
+    if not (arguments.point or arguments.box):
+        raise ValueError("Say which object with --point X,Y or --box X0,Y0,X1,Y1.")
+    if len(arguments.box) > 1:
+        raise ValueError(f"An object has one --box, but {len(arguments.box)} were given.")
+    _check_outputs(arguments, arguments.image)
+    labels = [1] * len(arguments.point) + [0] * len(arguments.exclude)
+    prompt = Prompt(arguments.point + arguments.exclude, labels, *arguments.box)
+    _run(arguments, read_image(arguments.image), prompt)
+
+
+def _check_outputs(arguments: argparse.Namespace, *inputs: Path) -> None:
+    outputs = [path for path in (arguments.mask, arguments.overlay) if path]
+    if not outputs:
+        raise ValueError("Say where the result goes with --mask OUT.png or --overlay OUT.png.")
+    if arguments.mask:
+        check_destination(arguments.mask, LOSSLESS)
+    if arguments.overlay:
+        check_destination(arguments.overlay)
+    files = [path.resolve() for path in (*inputs, *outputs)]
+    if repeated := [path for path in files if files.count(path) > 1]:
+        raise ValueError(f"{repeated[0]} is named twice, and would be overwritten.")
+
+
+def _run(arguments: argparse.Namespace, image: np.ndarray, prompt: Prompt) -> None:
+    check_prompt(prompt, image.shape[:2])  # Before a download that may be long.
+    (result,) = Sam2.from_pretrained(arguments.model).segment_objects(image, [prompt])
+    mask = result.masks[0]
+    print(
+        f"The mask covers {mask.mean():.1%} of the picture; predicted IoU {result.scores[0]:.2f}."
+    )
+    if arguments.mask:
+        write_image(arguments.mask, mask * np.uint8(255))
+        print(f"Wrote {arguments.mask}")
+    if arguments.overlay:
+        write_image(arguments.overlay, overlay(image, mask))
+        print(f"Wrote {arguments.overlay}")

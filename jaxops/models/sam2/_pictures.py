@@ -1,0 +1,151 @@
+"""Between a picture's pixels and the model's: done on the host, so no size is ever compiled."""
+
+from typing import Any
+
+import numpy as np
+
+from jaxops._core.extras import require
+from jaxops.models.sam2._prompt_encoder import BOX_LABELS, PADDING
+from jaxops.models.sam2._types import Prompt
+
+MAX_PIXELS = 200_000_000
+MEAN = np.array([0.485, 0.456, 0.406], np.float32)
+DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)
+
+# Points are padded to this many, or a doubling of it, so that a further click compiles nothing.
+# With the decoder's 8 other tokens they fill whole vectors.
+_POINT_SLOTS = 24
+_MASK_LOGIT = 10.0  # What a boolean mask prompt becomes inside; its negative outside.
+_STRIP_PIXELS = 1 << 16  # Masks are enlarged in strips that stay in cache.
+
+
+def check_size(height: int, width: int, name: str) -> None:
+    if height * width > MAX_PIXELS:
+        raise ValueError(
+            f"{name} is {width} x {height} pixels, over the limit of "
+            f"{MAX_PIXELS // 10**6} megapixels. Scale it down first."
+        )
+
+
+def check_image(image: Any) -> np.ndarray:
+    array = np.asarray(image)
+    expected = "`image` must be a uint8 array of shape [height, width, 3]"
+    if array.dtype != np.uint8:
+        got = array.dtype if hasattr(image, "dtype") else type(image).__name__
+        raise TypeError(f"{expected}, got {got}. `jaxops.media.read_image` reads one from a file.")
+    if array.ndim != 3 or array.shape[2] != 3 or array.size == 0:
+        raise ValueError(f"{expected}, got shape {array.shape}.")
+    check_size(array.shape[0], array.shape[1], "`image`")
+    return array
+
+
+def _stretch(array: np.ndarray, side: int) -> np.ndarray:
+    """An antialiased bilinear resize in uint8, as in transformers."""
+    pillow = require("PIL.Image", "image")
+    return np.asarray(pillow.fromarray(array).resize((side, side), pillow.Resampling.BILINEAR))
+
+
+def to_pixels(image: np.ndarray, side: int) -> np.ndarray:
+    return (_stretch(image, side) / np.float32(255) - MEAN) / DEVIATION
+
+
+def _numbers(name: str, value: Any, shape: str, fits: Any) -> np.ndarray:
+    try:
+        array = np.asarray(value, np.float64)
+    except (TypeError, ValueError):
+        raise ValueError(f"`{name}` must be {shape}, got {value!r}.") from None
+    if not fits(array):
+        raise ValueError(f"`{name}` must be {shape}, got shape {array.shape}.")
+    return array
+
+
+def _clicks(prompt: Prompt, height: int, width: int) -> tuple[np.ndarray, np.ndarray]:
+    given: Any = [] if prompt.points is None else prompt.points
+    points = _numbers(
+        "points", given, "a list of (x, y)", lambda a: a.shape == (0,) or a.shape[1:] == (2,)
+    ).reshape(-1, 2)
+    given = np.ones(len(points)) if prompt.labels is None else prompt.labels
+    labels = _numbers("labels", given, "a list of 0 and 1", lambda a: a.ndim == 1)
+    if len(labels) != len(points):
+        raise ValueError(f"There are {len(points)} points but {len(labels)} labels.")
+    if not np.isin(labels, (0, 1)).all():
+        raise ValueError(f"`labels` must be 1 (on the object) or 0 (not on it), got {given}.")
+    for x, y in points:
+        if not (0 <= x < width and 0 <= y < height):
+            raise ValueError(
+                f"The point ({x:g}, {y:g}) is outside the picture, which is "
+                f"{width} wide and {height} high."
+            )
+    return points, labels
+
+
+def _corners(box: Any, height: int, width: int) -> np.ndarray:
+    x0, y0, x1, y1 = _numbers("box", box, "(x0, y0, x1, y1)", lambda a: a.shape == (4,))
+    if not (0 <= x0 < x1 <= width and 0 <= y0 < y1 <= height):
+        raise ValueError(
+            f"The box ({x0:g}, {y0:g}, {x1:g}, {y1:g}) must have x0 < x1 and y0 < y1, and lie in "
+            f"the picture, which is {width} wide and {height} high."
+        )
+    return np.array([[x0, y0], [x1, y1]])
+
+
+def _mask_logits(mask: Any, size: tuple[int, int], side: int) -> np.ndarray:
+    mask = np.asarray(mask)
+    if mask.dtype == bool and mask.shape == size:
+        inside = _stretch(mask * np.uint8(255), side) / np.float32(255)
+        return (2 * inside - 1) * _MASK_LOGIT
+    if mask.dtype.kind == "f" and mask.shape == (side, side) and np.isfinite(mask).all():
+        return mask.astype(np.float32)
+    raise ValueError(
+        f"`mask` must be booleans of the picture's shape {size} or finite logits of shape "
+        f"{(side, side)}, got {mask.dtype} of shape {mask.shape}."
+    )
+
+
+def check_prompt(prompt: Prompt, size: tuple[int, int]) -> tuple[np.ndarray, np.ndarray]:
+    """The clicks and the box's corners, with their labels."""
+    points, labels = _clicks(prompt, *size)
+    if prompt.box is not None:
+        points = np.concatenate([points, _corners(prompt.box, *size)])
+        labels = np.concatenate([labels, BOX_LABELS])
+    if len(points) == 0 and prompt.mask is None:
+        raise ValueError("A prompt needs points, a box or a mask.")
+    return points, labels
+
+
+def to_model(
+    prompt: Prompt, size: tuple[int, int], side: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """A checked prompt as padded points, labels and mask logits for a `side` by `side` input."""
+    points, labels = check_prompt(prompt, size)
+    slots = _POINT_SLOTS
+    while slots < len(points):
+        slots *= 2
+    spare = (0, slots - len(points))
+    return (
+        np.pad(points * side / size[::-1], (spare, (0, 0))).astype(np.float32),
+        np.pad(labels, spare, constant_values=PADDING).astype(np.int32),
+        None if prompt.mask is None else _mask_logits(prompt.mask, size, side // 4),
+    )
+
+
+def _taps(source: int, target: int, span: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    centres = ((np.arange(*span.indices(target)) + 0.5) * source / target - 0.5).clip(0, source - 1)
+    below = centres.astype(np.intp)
+    return below, np.minimum(below + 1, source - 1), (centres - below).astype(np.float32)
+
+
+def to_masks(logits: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Where logits `[n, h, w]` are positive after a bilinear resize without antialiasing."""
+    masks = np.empty((len(logits), *size), bool)
+    for x in range(0, size[1], _STRIP_PIXELS // 16):
+        columns = slice(x, x + _STRIP_PIXELS // 16)
+        left, right, s = _taps(logits.shape[2], size[1], columns)
+        wide = logits.take(left, 2) * (1 - s) + logits.take(right, 2) * s
+        height = _STRIP_PIXELS // len(s)
+        for y in range(0, size[0], height):
+            rows = slice(y, y + height)
+            top, bottom, t = _taps(logits.shape[1], size[0], rows)
+            t = t[:, None]
+            masks[:, rows, columns] = wide.take(top, 1) * (1 - t) > wide.take(bottom, 1) * -t
+    return masks
