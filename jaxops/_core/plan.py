@@ -11,8 +11,9 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import PartitionSpec
 
-from jaxops._core.placement import expand
+from jaxops._core.placement import Placement, expand
 from jaxops._core.signature import Shape, Spec
 
 
@@ -126,11 +127,23 @@ def substitute(function: Callable, arguments: Sequence, positions: Sequence[int]
 
 
 def _over_batch(function: Callable[..., Array], rank: int, operands: Sequence[Array]) -> Array:
+    placement = Placement([jax.typeof(x) for x in operands], rank)
+    if not any(placement.entries):
+        return _over_axes(function, rank, operands)
+    # Explicit shardings cannot be typed through most reshapes. Within a shard there are none.
+    return placement.on_shards(
+        lambda *parts: _over_axes(function, rank, parts),
+        operands,
+        PartitionSpec(*placement.entries),
+    )
+
+
+def _over_axes(function: Callable[..., Array], rank: int, operands: Sequence[Array]) -> Array:
     if rank == 0:
         return function(*operands)
 
     def inner(*xs: Array) -> Array:
-        return _over_batch(function, rank - 1, xs)
+        return _over_axes(function, rank - 1, xs)
 
     axes = [None if x.shape[0] == 1 else 0 for x in operands]
     xs = [x.squeeze(0) if x.shape[0] == 1 else x for x in operands]

@@ -1,8 +1,10 @@
 """Two-dimensional convolutions."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any, TypeAlias
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -40,17 +42,34 @@ def _output_size(h: int, w: int, sizes: Mapping[str, int], o: Mapping[str, int])
 
 def _convolve(x: Array, kernel: Array, groups: int, o: Mapping[str, int]) -> Array:
     margins = [(o["top"], o["bottom"]), (o["left"], o["right"])]
+    sy, sx = o["stride_y"], o["stride_x"]
+    kh, kw, inputs, outputs = kernel.shape
+    h, w = _output_size(x.shape[0], x.shape[1], {"i": kh, "j": kw}, o).values()
+
+    def direct(x: Array, kernel: Array) -> Array:
+        layout = ("NHWC", "HWIO", "NHWC")
+        return lax.conv_general_dilated(
+            x[None], kernel, (sy, sx), margins, dimension_numbers=layout, feature_group_count=groups
+        )[0]
+
+    def by_taps(x: Array, kernel: Array) -> Array:
+        x = jnp.pad(x, [*margins, (0, 0)])
+        x = x.reshape(*x.shape[:2], groups, inputs)
+        kernel = kernel.reshape(kh, kw, inputs, groups, outputs // groups)
+        terms = [
+            jnp.einsum("yxgc,cgo->yxgo", x[i::sy, j::sx][:h, :w], kernel[i, j])
+            for i, j in itertools.product(range(kh), range(kw))
+        ]
+        return sum(terms[1:], terms[0]).reshape(h, w, outputs)
+
     if x.size == 0 or kernel.size == 0:  # XLA refuses some empty convolutions.
-        size = _output_size(x.shape[0], x.shape[1], {"i": len(kernel), "j": kernel.shape[1]}, o)
-        return jnp.zeros((size["y"], size["x"], kernel.shape[3]), x.dtype) + x[:0].sum()
-    return lax.conv_general_dilated(
-        x[None],
-        kernel,
-        (o["stride_y"], o["stride_x"]),
-        margins,
-        dimension_numbers=("NHWC", "HWIO", "NHWC"),
-        feature_group_count=groups,
-    )[0]
+        return by_taps(x, kernel)
+    if groups == 1:
+        return direct(x, kernel)
+    # XLA gathers a sharded batch for the gradients of a grouped convolution.
+    grouped = jax.custom_jvp(direct)
+    grouped.defjvp(lambda xs, tangents: (direct(*xs), jax.jvp(by_taps, xs, tangents)[1]))
+    return grouped(x, kernel)
 
 
 def _conv2d_reference(

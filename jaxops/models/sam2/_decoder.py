@@ -1,4 +1,7 @@
-"""The mask decoder: tokens and the image attend to each other, and the tokens then pick masks."""
+"""The mask decoder: tokens and the image attend to each other, and the tokens then pick masks.
+
+It is written for one object in one image; `vmap` supplies the batch.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -26,12 +29,11 @@ class Attention:
     def __call__(
         self, q: Array, k: Array, v: Array, residual: Array | None, key_valid: Array | None = None
     ) -> Array:
-        width = self.output.weight.shape[0]
         q, k, v = (
-            layer(x).reshape(*x.shape[:-1], self.heads, width // self.heads)
+            layer(x).reshape(len(x), self.heads, -1)
             for layer, x in ((self.query, q), (self.key, k), (self.value, v))
         )
-        attended = lax.collapse(ops.attention(q, k, v, key_valid=key_valid), q.ndim - 2)
+        attended = ops.attention(q, k, v, key_valid=key_valid).reshape(len(q), -1)
         return self.norm(self.output(attended, residual=residual))
 
 
@@ -51,11 +53,10 @@ class Upscale:
     kernel: Float[Array, "c 2 2 o"]
     bias: Float[Array, "o"]
 
-    def __call__(self, x: Float[Array, "*b h w c"]) -> Array:
-        *batch, h, w, _ = x.shape
+    def __call__(self, x: Float[Array, "h w c"]) -> Array:
+        h, w, _ = x.shape
         cells = ops.linear(x, lax.collapse(self.kernel, 1), jnp.tile(self.bias, 4))
-        lines = cells.reshape(*batch, h, w, 2, 2 * len(self.bias)).swapaxes(-3, -2)
-        return lines.reshape(*batch, 2 * h, 2 * w, len(self.bias))
+        return cells.reshape(h, w, 2, -1).swapaxes(1, 2).reshape(2 * h, 2 * w, -1)
 
 
 @pytree
@@ -76,28 +77,27 @@ class MaskDecoder:
 
     def __call__(
         self,
-        image: Float[Array, "*b h w c"],
+        image: Float[Array, "h w c"],
         features: Sam2Features,
-        prompts: Float[Array, "*b n c"],
-        valid: Bool[Array, "*b n"],
+        prompts: Float[Array, "n c"],
+        valid: Bool[Array, "n"],
     ) -> Sam2Masks:
         """Every mask: the single one first, then the candidates for an ambiguous prompt."""
-        *batch, h, w, _ = image.shape
-        fixed = jnp.broadcast_to(self.output_tokens, (*batch, *self.output_tokens.shape))
+        h, w, _ = image.shape
         tokens, flat = self._transform(
-            jnp.concatenate([fixed, prompts], -2).astype(image.dtype),
-            jnp.concatenate([jnp.ones(fixed.shape[:-1], bool), valid], -1),
-            lax.collapse(image, len(batch), len(batch) + 2),
-            lax.collapse(self.position.grid(h, w), 0, 2).astype(image.dtype),
+            jnp.concatenate([self.output_tokens, prompts]).astype(image.dtype),
+            jnp.pad(valid, (len(self.output_tokens), 0), constant_values=True),
+            image.reshape(h * w, -1),
+            self.position.grid(h, w).reshape(h * w, -1).astype(image.dtype),
         )
         x = ops.add(self.upscales[0](flat.reshape(image.shape)), features.medium)
         x = ops.add(self.upscales[1](self.upscale_norm(x, gelu=True)), features.fine)
         x = jax.nn.gelu(x, approximate=False)
-        filters = [head(tokens[..., 2 + i, :]) for i, head in enumerate(self.mask_heads)]
+        filters = jnp.stack([head(tokens[2 + i]) for i, head in enumerate(self.mask_heads)])
         return Sam2Masks(
-            jnp.einsum("...nc,...yxc->...nyx", jnp.stack(filters, -2), x),
-            jax.nn.sigmoid(self.iou_head(tokens[..., 1, :])),
-            self.object_head(tokens[..., 0, :])[..., 0],
+            jnp.einsum("nc,yxc->nyx", filters, x),
+            jax.nn.sigmoid(self.iou_head(tokens[1])),
+            self.object_head(tokens[0])[0],
         )
 
     def _transform(
@@ -121,15 +121,8 @@ class MaskDecoder:
         """
         logits, scores = every.logits, every.scores
         if multimask:
-            return Sam2Masks(logits[..., 1:, :, :], scores[..., 1:], every.object_score)
-        inner, outer = (
-            (logits[..., :1, :, :] > threshold).sum((-2, -1), dtype=jnp.float32)
-            for threshold in (self.stability_margin, -self.stability_margin)
-        )
-        best = 1 + scores[..., 1:].argmax(-1, keepdims=True)
-        index = jnp.where(inner >= self.least_stability * outer, 0, best)
-        return Sam2Masks(
-            jnp.take_along_axis(logits, index[..., None, None], -3, mode="clip"),
-            jnp.take_along_axis(scores, index, -1, mode="clip"),
-            every.object_score,
-        )
+            return Sam2Masks(logits[1:], scores[1:], every.object_score)
+        inner, outer = ((logits[0] > sign * self.stability_margin).sum() for sign in (1, -1))
+        index = jnp.where(inner >= self.least_stability * outer, 0, 1 + scores[1:].argmax())
+        logits, scores = (lax.select_n(index.astype(jnp.int32), *x)[None] for x in (logits, scores))
+        return Sam2Masks(logits, scores, every.object_score)

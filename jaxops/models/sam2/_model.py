@@ -1,7 +1,7 @@
 """SAM 2.1 for images."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from jaxops._core import options
 from jaxops._core.op import as_array
+from jaxops._core.placement import align
 from jaxops._core.selection import Implementation, scope
 from jaxops.checkpoint import _files
 from jaxops.checkpoint._state_dict import StateDict
@@ -20,11 +21,11 @@ from jaxops.models.sam2 import _pictures, _weights
 from jaxops.models.sam2._config import parse_config
 from jaxops.models.sam2._decoder import MaskDecoder
 from jaxops.models.sam2._encoder import ImageEncoder
-from jaxops.models.sam2._prompt_encoder import BOX_LABELS, PromptEncoder
+from jaxops.models.sam2._prompt_encoder import PromptEncoder
 from jaxops.models.sam2._types import EncodedImage, Prompt, Sam2Features, Sam2Masks, Segmentation
 from jaxops.nn._pytree import pytree, static
 
-_COARSE_STRIDE, _ENCODER_STRIDE = 16, 32
+_ENCODER_STRIDE = 32
 
 
 @pytree
@@ -102,9 +103,9 @@ class Sam2:
             order, instead of one mask.
         """
         multimask = options.flag("Sam2.decode", "multimask", multimask)
-        prompts = _as_points(features, points, labels, box, mask)
+        prompts = _check_prompts(features, points=points, labels=labels, box=box, mask=mask)
         with scope(implementation):
-            return _decode(self, features, *prompts, choices=(multimask,))[0]
+            return _decode(self, features, prompts, choices=(multimask,))[0]
 
     def encode_image(
         self, image: ArrayLike, *, implementation: Implementation = None
@@ -155,7 +156,7 @@ class Sam2:
             encoded = picture if isinstance(picture, EncodedImage) else self.encode_image(picture)
             for prompt in inputs:
                 # One program serves both settings; choosing costs next to nothing.
-                masks = _decode(self, encoded.features, *prompt, choices=(False, True))[multimask]
+                masks = _decode(self, encoded.features, prompt, choices=(False, True))[multimask]
                 scores = np.asarray(masks.scores, np.float32)
                 order = np.argsort(-scores, kind="stable")
                 logits = np.asarray(masks.logits, np.float32)[order]
@@ -169,45 +170,38 @@ def _size(picture: np.ndarray | EncodedImage) -> tuple[int, int]:
     return picture.size if isinstance(picture, EncodedImage) else picture.shape[:2]
 
 
-def _as_points(
-    features: Sam2Features, points: Any, labels: Any, box: Any, mask: Any
-) -> tuple[Array, Array, Array | None]:
-    """Checks the prompts of `decode`, and appends the box's corners to the points."""
+def _check_prompts(features: Sam2Features, **given: Any) -> dict[str, Array]:
+    """The prompts of `decode` that are not `None`, as arrays."""
     if not isinstance(features, Sam2Features):
         raise TypeError(
             f"Sam2.decode: `features` must come from `encode`, got {type(features).__name__}."
         )
-    points, labels, box, mask = (
-        None if x is None else jnp.asarray(x) for x in (points, labels, box, mask)
-    )
+    prompts = {name: jnp.asarray(x) for name, x in given.items() if x is not None}
     batch = features.coarse.shape[:-3]
-    given = [x.shape[:-n] for x, n in ((points, 2), (box, 1), (mask, 2)) if x is not None]
-    leading = batch + (given[0][len(batch) :] if given else ())
-    count = points.shape[-2] if points is not None and points.ndim > 1 else 0
-    expected = {
-        "points": (points, (*leading, count, 2)),
-        "labels": (labels, (*leading, count)),
-        "box": (box, (*leading, 4)),
-        "mask": (mask, (*leading, *features.fine.shape[-3:-1])),
+    leading = batch + _prompt_axes(prompts)[len(batch) :]
+    count = prompts["points"].shape[-2:-1] if "points" in prompts else ()
+    item_shapes = {
+        "points": (*(count or (1,)), 2),
+        "labels": count or (0,),
+        "box": (4,),
+        "mask": features.fine.shape[-3:-1],
     }
-    for name, (x, shape) in expected.items():
-        if x is not None and x.shape != shape:
+    for name, x in prompts.items():
+        if x.shape != leading + item_shapes[name]:
             raise ValueError(
-                f"Sam2.decode: `{name}` must have shape {shape}, for features with batch axes "
-                f"{batch}, but has {x.shape}."
+                f"Sam2.decode: `{name}` must have shape {leading + item_shapes[name]}, for "
+                f"features with batch axes {batch}, but has {x.shape}."
             )
-    if labels is not None and jnp.issubdtype(labels.dtype, jnp.inexact):
-        raise TypeError(f"Sam2.decode: `labels` must be integers, got {labels.dtype}.")
-    if mask is not None and not jnp.issubdtype(mask.dtype, jnp.floating):
-        raise TypeError(f"Sam2.decode: `mask` must be floating-point logits, got {mask.dtype}.")
+    if "labels" in prompts and jnp.issubdtype(dtype := prompts["labels"].dtype, jnp.inexact):
+        raise TypeError(f"Sam2.decode: `labels` must be integers, got {dtype}.")
+    if "mask" in prompts and not jnp.issubdtype(dtype := prompts["mask"].dtype, jnp.floating):
+        raise TypeError(f"Sam2.decode: `mask` must be floating-point logits, got {dtype}.")
+    return prompts
 
-    points = jnp.zeros((*leading, 0, 2)) if points is None else points
-    labels = jnp.ones((*leading, count), jnp.int32) if labels is None else labels.astype(jnp.int32)
-    if box is not None:
-        points = jnp.concatenate([points, box.reshape(*leading, 2, 2)], -2)
-        corners = jnp.broadcast_to(jnp.array(BOX_LABELS, jnp.int32), (*leading, 2))
-        labels = jnp.concatenate([labels, corners], -1)
-    return points.astype(jnp.promote_types(points.dtype, jnp.float32)), labels, mask
+
+def _prompt_axes(prompts: Mapping[str, Any]) -> tuple[int, ...]:
+    ranks = {"points": 2, "box": 1, "mask": 2}
+    return next((prompts[name].shape[:-n] for name, n in ranks.items() if name in prompts), ())
 
 
 _encode = jax.jit(ImageEncoder.__call__)
@@ -215,19 +209,21 @@ _encode = jax.jit(ImageEncoder.__call__)
 
 @partial(jax.jit, static_argnames="choices")
 def _decode(
-    sam: Sam2, features: Sam2Features, *prompts: Any, choices: tuple[bool, ...]
+    sam: Sam2, features: Sam2Features, prompts: Mapping[str, Any], choices: tuple[bool, ...]
 ) -> list[Sam2Masks]:
     """The masks for each setting of `multimask` in `choices`."""
-    *batch, h, w, _ = features.coarse.shape
-    image = features.coarse + sam.no_memory.astype(features.coarse.dtype)
 
-    def one_object(points: Array, labels: Array, mask: Array | None) -> list[Sam2Masks]:
-        size = (h * _COARSE_STRIDE, w * _COARSE_STRIDE)
-        tokens, valid = sam.prompt_encoder.tokens(points, labels, size)
-        every = sam.mask_decoder(sam.prompt_encoder.add_mask(image, mask), features, tokens, valid)
+    def one_object(features: Sam2Features, prompt: dict[str, Array]) -> list[Sam2Masks]:
+        image = features.coarse + sam.no_memory.astype(features.coarse.dtype)
+        tokens, valid, image = sam.prompt_encoder(image, **prompt)
+        every = sam.mask_decoder(image, features, tokens, valid)
         return [sam.mask_decoder.choose(every, multimask) for multimask in choices]
 
+    rank = features.coarse.ndim - 3
     function = one_object
-    for _ in range(prompts[1].ndim - 1 - len(batch)):
-        function = jax.vmap(function, len(batch), len(batch))
-    return function(*prompts)
+    for _ in _prompt_axes(prompts)[rank:]:
+        function = jax.vmap(function, (None, 0))
+    for _ in range(rank):
+        function = jax.vmap(function)
+    leaves, tree = jax.tree.flatten((features, prompts))
+    return function(*jax.tree.unflatten(tree, align(leaves, rank)))

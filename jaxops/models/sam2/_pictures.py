@@ -113,20 +113,20 @@ def check_prompt(prompt: Prompt, size: tuple[int, int]) -> tuple[np.ndarray, np.
     return points, labels
 
 
-def to_model(
-    prompt: Prompt, size: tuple[int, int], side: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+def to_model(prompt: Prompt, size: tuple[int, int], side: int) -> dict[str, np.ndarray]:
     """A checked prompt as padded points, labels and mask logits for a `side` by `side` input."""
     points, labels = check_prompt(prompt, size)
     slots = _POINT_SLOTS
     while slots < len(points):
         slots *= 2
     spare = (0, slots - len(points))
-    return (
-        np.pad(points * side / size[::-1], (spare, (0, 0))).astype(np.float32),
-        np.pad(labels, spare, constant_values=PADDING).astype(np.int32),
-        None if prompt.mask is None else _mask_logits(prompt.mask, size, side // 4),
-    )
+    arrays = {
+        "points": np.pad(points * side / size[::-1], (spare, (0, 0))).astype(np.float32),
+        "labels": np.pad(labels, spare, constant_values=PADDING).astype(np.int32),
+    }
+    if prompt.mask is not None:
+        arrays["mask"] = _mask_logits(prompt.mask, size, side // 4)
+    return arrays
 
 
 def _taps(source: int, target: int, span: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

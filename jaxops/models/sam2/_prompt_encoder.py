@@ -1,5 +1,6 @@
 """The prompt encoder: clicks and box corners become tokens, and a mask becomes a map."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -10,6 +11,7 @@ from jaxops.nn._pytree import pytree
 
 PADDING = -1  # The label of a point that is ignored.
 BOX_LABELS = (2, 3)
+_FEATURE_STRIDE = 16
 
 
 @pytree
@@ -52,25 +54,37 @@ class PromptEncoder:
     mask_norms: tuple[LayerNorm, LayerNorm]
     mask_projection: Linear
 
-    def tokens(
-        self, points: Float[Array, "*b n 2"], labels: Int[Array, "*b n"], size: tuple[int, int]
-    ) -> tuple[Array, Array]:
-        """The tokens `[*b, 2 + n, c]` of points in a picture of `size`, and which of them count.
+    def __call__(
+        self,
+        image: Float[Array, "h w c"],
+        points: Float[Array, "n 2"] | None = None,
+        labels: Int[Array, "n"] | None = None,
+        box: Float[Array, "4"] | None = None,
+        mask: Float[Array, "4*h 4*w"] | None = None,
+    ) -> tuple[Array, Array, Array]:
+        """One object's tokens, which of them count, and `image` with the mask's embedding added."""
+        points = jnp.zeros((0, 2)) if points is None else points
+        labels = jnp.ones(len(points), jnp.int32) if labels is None else labels.astype(jnp.int32)
+        points = points.astype(jnp.promote_types(points.dtype, jnp.float32))
+        if box is not None:
+            points = jnp.concatenate([points, box.reshape(2, 2).astype(points.dtype)])
+            labels = jnp.concatenate([labels, np.array(BOX_LABELS, np.int32)])
+        extent = _FEATURE_STRIDE * np.array(image.shape[1::-1], np.float32)
+        return *self._tokens((points + 0.5) / extent, labels), self._add_mask(image, mask)
 
-        The model expects one not-a-point token, or two if there is no point. Any more would change
-        its result, so padding is masked out instead of becoming such tokens.
-        """
+    def _tokens(self, xy: Array, labels: Array) -> tuple[Array, Array]:
+        # The model expects one not-a-point token, or two if there is no point. Any more would
+        # change its result, so padding is masked out instead of becoming such tokens.
         valid = labels >= 0
-        xy = (jnp.where(valid[..., None], points, 0) + 0.5) / np.array(size[::-1], np.float32)
-        tokens = self.position(xy) + self.label_embeddings[labels.clip(0, 3)]
-        fillers = jnp.broadcast_to(self.not_a_point, (*labels.shape[:-1], 2, tokens.shape[-1]))
-        none = ~valid.any(-1, keepdims=True)
+        kinds = jax.nn.one_hot(labels, len(self.label_embeddings), dtype=xy.dtype)
+        tokens = self.position(jnp.where(valid[:, None], xy, 0))
+        tokens += jnp.matmul(kinds, self.label_embeddings, precision="highest")
         return (
-            jnp.concatenate([fillers, tokens], -2),
-            jnp.concatenate([jnp.ones_like(none), none, valid], -1),
+            jnp.concatenate([jnp.stack([self.not_a_point] * 2), tokens]),
+            jnp.concatenate([jnp.array([True, ~valid.any()]), valid]),
         )
 
-    def add_mask(self, image: Float[Array, "*b h w c"], logits: Array | None) -> Array:
+    def _add_mask(self, image: Array, logits: Array | None) -> Array:
         if logits is None:
             return image + self.no_mask.astype(image.dtype)
         x = logits[..., None].astype(image.dtype)

@@ -1,0 +1,154 @@
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from jaxops import ops
+from tests.conformance import every_op
+from tests.ops.test_dense import CASES as DENSE
+from tests.support import BATCH, assert_close, in_float64
+
+every_mode = pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
+MOVES_DATA = re.compile(r"all-gather|all-to-all|collective-permute")
+
+
+def make_mesh(mode, shape=(4,), names=("d",)):
+    kind = AxisType.Auto if mode == "auto" else AxisType.Explicit
+    return jax.make_mesh(shape, names, (kind,) * len(shape))
+
+
+def place(mesh, arrays, specs):
+    return [jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(arrays, specs, strict=True)]
+
+
+def check(mode, mesh, using, inputs, specs, out_spec, floats, local_output):
+    """Values and gradients are right, nothing is gathered, and a kernel makes only its part."""
+
+    def gradient(function):
+        return jax.grad(lambda *xs: jnp.square(function(*xs) + 1).sum(), floats)
+
+    function = using("native")
+    if mode == "shard_map":
+        function = jax.shard_map(function, mesh=mesh, in_specs=tuple(specs), out_specs=out_spec)
+    placed = place(mesh, inputs, specs)
+    with jax.set_mesh(mesh):
+        forward = jax.jit(function).lower(*placed).compile()
+        backward = jax.jit(gradient(function)).lower(*placed).compile()
+        out, gradients = forward(*placed), backward(*placed)
+    assert_close(out, in_float64(using("reference"), *inputs))
+    assert_close(gradients, in_float64(gradient(using("reference")), *inputs))
+    assert out.sharding.is_equivalent_to(NamedSharding(mesh, out_spec), out.ndim)
+    assert not MOVES_DATA.search(forward.as_text() + backward.as_text())
+    assert "all-reduce" not in forward.as_text()
+    (shape,) = re.findall(r"f32\[([\d,]+)\]\S* custom-call\(", forward.as_text())
+    assert np.prod([int(size) for size in shape.split(",")]) == out.size * local_output
+
+
+def batch_specs(inputs, axis="d"):
+    return [P(axis) if x.shape[0] == BATCH else P() for x in inputs]
+
+
+@every_mode
+@every_op
+def test_sharded_batch(case, mode):
+    inputs = case.inputs()
+    check(
+        mode, make_mesh(mode), case.using, inputs, batch_specs(inputs), P("d"), case.floats, 1 / 4
+    )
+
+
+@every_mode
+@pytest.mark.parametrize("members", [3, 4, 5])
+def test_mapped_weights_under_a_sharded_batch(mode, members):
+    case = DENSE[0]
+    rng = np.random.default_rng(0)
+    axes = [None if array.shape[0] == BATCH else 0 for array in case.arrays]
+    inputs = [
+        array.draw(rng, "f4", () if axis is None else (members,))
+        for array, axis in zip(case.arrays, axes, strict=True)
+    ]
+
+    def using(implementation):
+        return jax.vmap(case.using(implementation), axes)
+
+    check(
+        mode, make_mesh(mode), using, inputs, batch_specs(inputs), P(None, "d"), case.floats, 1 / 4
+    )
+
+
+def ensemble(implementation):
+    return jax.vmap(lambda x, w: ops.linear(x, w, implementation=implementation), (None, 0))
+
+
+def draw(*shapes):
+    return [np.random.default_rng(0).standard_normal(shape, "f4") for shape in shapes]
+
+
+@every_mode
+def test_ensemble_and_batch_on_two_mesh_axes(mode):
+    mesh = make_mesh(mode, (2, 2), ("e", "d"))
+    inputs = draw((8, 5), (4, 5, 7))
+    check(mode, mesh, ensemble, inputs, [P("d"), P("e")], P("e", "d"), (0, 1), 1 / 4)
+
+
+@every_mode
+def test_a_sharded_axis_of_vmap(mode):
+    def using(implementation):
+        return jax.vmap(lambda x, w: ops.linear(x, w, implementation=implementation), (0, None))
+
+    check(
+        mode, make_mesh(mode), using, draw((8, 3, 5), (5, 7)), [P("d"), P()], P("d"), (0, 1), 1 / 4
+    )
+
+
+@every_mode
+def test_a_mesh_with_an_idle_axis(mode):
+    case = DENSE[0]
+    inputs, mesh = case.inputs(), make_mesh(mode, (2, 2), ("d", "idle"))
+    check(mode, mesh, case.using, inputs, batch_specs(inputs), P("d"), case.floats, 1 / 2)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 6, 9])
+def test_an_uneven_split_is_still_right(rows):
+    mesh, (x, weight) = make_mesh("auto"), draw((rows, 5), (5, 7))
+
+    def loss(x, weight):
+        x = jax.lax.with_sharding_constraint(x, NamedSharding(mesh, P("d")))
+        return ops.linear(x + 1, weight, implementation="native").sum()
+
+    got = jax.jit(jax.value_and_grad(loss, 1))(*place(mesh, (x, weight), (P(), P())))
+    assert_close(got, (((x + 1) @ weight).sum(), (x + 1).T @ np.ones((rows, 7))))
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+@pytest.mark.parametrize("implementation", ["native", "reference"])
+def test_sharded_channels_and_weights_are_gathered(mode, implementation):
+    inputs = draw((6, 8), (8, 4))
+
+    def gradient(choice):
+        return jax.grad(lambda x, w: (ops.linear(x, w, implementation=choice) ** 2).sum(), (0, 1))
+
+    mesh = make_mesh(mode)
+    placed = place(mesh, inputs, (P(None, "d"), P("d")))
+    with jax.set_mesh(mesh):
+        got = jax.jit(gradient(implementation))(*placed)
+    assert_close(got, in_float64(gradient("reference"), *inputs))
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+@pytest.mark.parametrize("implementation", ["native", "reference"])
+@every_op
+def test_eager_call_with_unplaced_weights_and_no_mesh_set(case, implementation, mode):
+    inputs, mesh = case.inputs(), make_mesh(mode)
+    placed = [place(mesh, [x], [P("d")])[0] if x.shape[0] == BATCH else x for x in inputs]
+    assert_close(case.using(implementation)(*placed), case.oracle(*inputs))
+
+
+def test_a_mesh_that_is_part_explicit_and_part_automatic():
+    mesh = jax.make_mesh((2, 2), ("e", "d"), (AxisType.Explicit, AxisType.Auto))
+    inputs = draw((8, 5), (4, 5, 7))
+    check("mixed", mesh, ensemble, inputs, [P("d"), P("e")], P("e", "d"), (0, 1), 1 / 4)

@@ -1,0 +1,110 @@
+import jax
+import numpy as np
+import pytest
+
+from jaxops import ops
+from jaxops._core.op import registered_ops
+from tests.conformance import CASES, every_case, every_op
+from tests.support import TOLERANCE, assert_close, custom_calls, in_float64, output_of
+
+every_dtype = pytest.mark.parametrize("dtype", TOLERANCE)
+halves = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+WITH_BACKWARD = [case for case in CASES if registered_ops()[case.op].has_backward]
+
+
+def test_every_op_has_a_case():
+    assert {case.op for case in CASES} == set(registered_ops()) == set(ops.__all__)
+
+
+@every_case
+def test_reference_equals_the_oracle(case):
+    inputs = case.inputs()
+    want = case.oracle(*inputs)
+    assert_close(in_float64(case.using(None), *inputs), want, 1e-12)
+    assert_close(case.using("reference")(*inputs), want)
+
+
+@pytest.mark.kernel
+@every_dtype
+@every_case
+def test_kernel_equals_the_oracle(case, dtype):
+    inputs = case.inputs(dtype)
+    got = case.using("native")(*inputs)
+    assert got.dtype == dtype
+    assert_close(got, case.oracle(*inputs), TOLERANCE[dtype])
+
+
+@pytest.mark.parametrize("implementation", ["native", "reference"])
+@halves
+@every_op
+def test_half_precision_with_f32_weights(case, dtype, implementation):
+    op = registered_ops()[case.op]
+    halved = max(len(op.same_dtype), 1)
+    inputs = case.inputs(dtype)[:halved] + case.inputs()[halved:]
+    got = case.using(implementation)(*inputs)
+    assert got.dtype == dtype
+    assert_close(got, case.oracle(*inputs), TOLERANCE[dtype])
+
+
+def check_gradients(case, dtype):
+    def pull_back(implementation):
+        def gradients(cotangent, *inputs):
+            pulled = jax.vjp(case.using(implementation), *inputs)[1](cotangent)
+            return [pulled[i] for i in case.floats]
+
+        return gradients
+
+    inputs = case.inputs(dtype)
+    out = jax.eval_shape(case.using("native"), *inputs)
+    cotangent = np.random.default_rng(1).standard_normal(out.shape).astype(out.dtype)
+    got = jax.jit(pull_back("native"))(cotangent, *inputs)
+    assert {x.dtype.name for x in got} == {dtype}
+    assert_close(got, in_float64(pull_back("reference"), cotangent, *inputs), TOLERANCE[dtype])
+
+
+@pytest.mark.kernel
+@every_dtype
+@pytest.mark.parametrize("case", WITH_BACKWARD, ids=str)
+def test_backward_kernel(case, dtype):
+    check_gradients(case, dtype)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case not in WITH_BACKWARD], ids=str)
+def test_gradients_from_the_reference(case):
+    check_gradients(case, "float32")
+
+
+@every_op
+def test_half_precision_gradients(case):
+    check_gradients(case, "bfloat16")
+
+
+@every_op
+def test_is_a_primitive_with_a_custom_call(case):
+    def count(implementation):
+        compiled = jax.jit(case.using(implementation)).lower(*case.inputs()).compile()
+        return custom_calls(compiled.as_text(), case.op)
+
+    assert f"jaxops_{case.op}[" in str(jax.make_jaxpr(case.using(None))(*case.inputs()))
+    assert (count("native"), count("reference")) == (1, 0)
+    assert count(None) == ("cpu" not in registered_ops()[case.op].prefer_reference)
+
+
+DIGESTS = """
+import hashlib, os, jax
+from jaxops._core.op import registered_ops
+from tests.support import collect_cases
+
+for case in collect_cases():
+    results = [case.using("native")(*case.inputs())]
+    if registered_ops()[case.op].has_backward:
+        results += jax.vjp(case.using("native"), *case.inputs())[1](results[0])
+    print(case, hashlib.sha256(b"".join(x.tobytes() for x in results)).hexdigest())
+"""
+
+
+def test_bits_do_not_depend_on_the_thread_count():
+    # XLA sizes its pool by PJRT_NPROC.
+    one, many = (output_of(DIGESTS, PJRT_NPROC=count).splitlines() for count in ("1", "13"))
+    assert len(one) == len(CASES)
+    assert one == many

@@ -1,0 +1,27 @@
+import json
+
+import jax
+import pytest
+from hypothesis import settings
+
+from tests.models import scenes
+
+jax.config.update("jax_num_cpu_devices", 4)
+jax.config.update("jax_default_matmul_precision", "highest")
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_executables():
+    """Each compiled program holds memory mappings, and a process may have only so many."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture(scope="session")
+def small_checkpoint(tmp_path_factory):
+    """The folder of a small SAM 2 with random weights."""
+    shapes = json.loads((scenes.RECORDED / "small_shapes.json").read_text())
+    return scenes.write_small_checkpoint(tmp_path_factory.mktemp("small"), shapes)

@@ -1,0 +1,54 @@
+"""Comparisons with transformers itself. Run with `pytest -m oracle`."""
+
+import importlib
+import json
+
+import numpy as np
+import pytest
+
+from jaxops.models import Sam2
+from tests.models import scenes
+from tests.support import assert_close, relative_error
+
+pytestmark = pytest.mark.oracle
+
+
+@pytest.fixture(scope="module")
+def peer():
+    return importlib.import_module("tests.models.peer")
+
+
+def test_the_recording_is_current(small_checkpoint):
+    record = importlib.import_module("tests.models.record")
+    assert record.small_shapes() == json.loads((scenes.RECORDED / "small_shapes.json").read_text())
+    with np.load(scenes.RECORDED / "small.npz") as recorded:
+        assert_close(dict(recorded), record.small_values(small_checkpoint), 1e-4)
+
+
+def test_loads_what_transformers_saves(peer, small_checkpoint, tmp_path):
+    peer.load(small_checkpoint).save_pretrained(tmp_path)
+    assert_close(Sam2.from_pretrained(tmp_path), Sam2.from_pretrained(small_checkpoint), 0)
+
+
+@pytest.mark.parametrize(
+    ("size", "photos"), [("tiny", 3), ("small", 3), ("base-plus", 1), ("large", 1)]
+)
+def test_real_weights_on_photos(peer, size, photos):
+    name = f"facebook/sam2.1-hiera-{size}"
+    sam, model = Sam2.from_pretrained(name), peer.load(name)
+    for label, (image, prompts) in list(scenes.photos().items())[:photos]:
+        pixels = peer.preprocess(image)
+        embeddings = peer.encode(model, pixels)
+        got = sam.encode(pixels)
+        pairs = zip(
+            (got.fine, got.medium, got.coarse), peer.channels_last(model, embeddings), strict=True
+        )
+        error = max(relative_error(*pair) for pair in pairs)
+
+        encoded, overlaps = sam.encode_image(image), []
+        for prompt in prompts:
+            masks, _ = peer.segment(model, embeddings, image.shape[:2], **prompt)
+            overlaps += map(scenes.iou, sam.segment(encoded, **prompt).masks, masks)
+        print(f"{size} {label}: feature error {error:.1e}, least IoU {min(overlaps):.4f}")
+        assert error <= 1e-4
+        assert min(overlaps) >= 0.99

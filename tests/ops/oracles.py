@@ -1,0 +1,129 @@
+"""Each op in float64 NumPy, written from its definition and sharing nothing with its reference."""
+
+import math
+
+import numpy as np
+
+_erfc = np.vectorize(math.erfc, otypes=[float])
+_ACTIVATIONS = {
+    None: lambda x: x,
+    "gelu": lambda x: x * _erfc(-x / math.sqrt(2)) / 2,
+    "relu": lambda x: np.maximum(x, 0),
+    "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
+}
+
+
+def _or_zero(x):
+    return 0 if x is None else x
+
+
+def _pair(x):
+    return x if isinstance(x, tuple) else (x, x)
+
+
+def layer_norm(x, scale, bias, eps=1e-6, gelu=False):
+    if x.size:
+        x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + eps)
+    return _ACTIVATIONS["gelu" if gelu else None](x * scale + bias)
+
+
+def softmax(x):
+    e = np.exp(x - x.max(-1, keepdims=True, initial=-np.inf))
+    return e / e.sum(-1, keepdims=True)
+
+
+def linear(x, weight, bias=None, activation=None, norm=None, eps=1e-6, residual=None):
+    x = x if norm is None else layer_norm(x, *norm, eps)
+    return _ACTIVATIONS[activation](x @ weight + _or_zero(bias)) + _or_zero(residual)
+
+
+def mlp(x, weight1, bias1, weight2, bias2, activation="gelu", residual=None, **norm):
+    return linear(linear(x, weight1, bias1, activation, **norm), weight2, bias2, residual=residual)
+
+
+def conv2d(x, kernel, bias=None, stride=1, padding=0, groups=1, activation=None):
+    (kh, kw, ci, co), (sy, sx) = kernel.shape, _pair(stride)
+    x = np.pad(x, [(0, 0)] * (x.ndim - 3) + [*map(_pair, _pair(padding)), (0, 0)])
+    h, w = (x.shape[-3] - kh) // sy + 1, (x.shape[-2] - kw) // sx + 1
+    out = np.zeros((*x.shape[:-3], h, w, co))
+    for i, j, g in np.ndindex(kh, kw, groups):
+        taps = x[..., i::sy, j::sx, g * ci : (g + 1) * ci][..., :h, :w, :]
+        outputs = slice(g * co // groups, (g + 1) * co // groups)
+        out[..., outputs] += taps @ kernel[i, j, :, outputs]
+    return _ACTIVATIONS[activation](out + _or_zero(bias))
+
+
+def patch_embed(pixels, kernel, bias=None, stride=4, padding=3, planar=False, position=None):
+    x = np.moveaxis(pixels, -3, -1) if planar else pixels
+    return conv2d(x, kernel, bias, stride, padding) + _or_zero(position)
+
+
+def attention(q, k, v, scale=None, bias=None, mask=None, is_causal=False, key_valid=None):
+    *batch, queries, heads, width = q.shape
+    keys = k.shape[-3]
+    shape = (*batch, heads, queries, keys)
+    bias = np.broadcast_to(_or_zero(bias), shape)
+    keep = np.broadcast_to(True if mask is None else mask, shape)
+    valid = np.broadcast_to(True if key_valid is None else key_valid, (*batch, keys))
+    out = np.zeros((*batch, queries, heads, v.shape[-1]))
+    for b in np.ndindex(*batch):
+        for h, i in np.ndindex(heads, queries):
+            seen = keep[b][h, i] & valid[b] & (np.arange(keys) <= (i if is_causal else keys))
+            scores = k[b][seen, h] @ q[b][i, h] * (scale or max(width, 1) ** -0.5)
+            out[b][i, h] = softmax(scores + bias[b][h, i, seen]) @ v[b][seen, h]
+    return out
+
+
+def window_attention(qkv, window, scale=None, pad=None, pool_queries=False):
+    *batch, rows, columns, _, heads, d = qkv.shape
+    (wy, wx), cell = _pair(window), 1 + pool_queries
+    out = np.zeros((*batch, rows // cell, columns // cell, heads, d))
+    for b in np.ndindex(*batch):
+        for y in range(0, rows, wy):
+            for x in range(0, columns, wx):
+                part = qkv[b][y : y + wy, x : x + wx]
+                tokens = np.zeros((wy, wx, 3, heads, d)) + _or_zero(pad)
+                tokens[: part.shape[0], : part.shape[1]] = part
+                q = part[:, :, 0]
+                if pool_queries:
+                    q = np.max([q[i::2, j::2] for i in (0, 1) for j in (0, 1)], 0)
+                k, v = (tokens[:, :, i].reshape(-1, heads, d) for i in (1, 2))
+                result = attention(q.reshape(-1, heads, d), k, v, scale).reshape(q.shape)
+                out[b][y // cell :, x // cell :][: len(q), : q.shape[1]] = result
+    return out
+
+
+def window_partition(x, window):
+    *batch, h, w, c = x.shape
+    across = math.ceil(w / window)
+    out = np.zeros((*batch, math.ceil(h / window) * across, window, window, c))
+    for y, i in np.ndindex(h, w):
+        out[..., y // window * across + i // window, y % window, i % window, :] = x[..., y, i, :]
+    return out
+
+
+def window_unpartition(windows, size):
+    side = windows.shape[-2]
+    y, x = np.indices(size)
+    return windows[..., y // side * math.ceil(size[1] / side) + x // side, y % side, x % side, :]
+
+
+def max_pool2(x, channels=(0, None)):
+    return np.max([x[..., i::2, j::2, slice(*channels)] for i in (0, 1) for j in (0, 1)], 0)
+
+
+def upsample_add(lateral, coarse):
+    return lateral + coarse.repeat(2, -3).repeat(2, -2)
+
+
+def add(a, b):
+    return a + b
+
+
+def rope(x, cos, sin, rotated=None):
+    out = x.copy()
+    for r in range(x.shape[-2])[:rotated]:
+        c, s, a, b = cos[r % len(cos)], sin[r % len(cos)], x[..., r, ::2], x[..., r, 1::2]
+        out[..., r, ::2] = a * c[::2] - b * s[::2]
+        out[..., r, 1::2] = b * c[1::2] + a * s[1::2]
+    return out

@@ -1,0 +1,133 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxops import ops
+from tests.ops import oracles
+from tests.support import Case, Flags, assert_close, normal
+
+
+def attention(label, batch, q, k, h, d, dv, **options):
+    arrays = {"q": (q, h, d), "k": (k, h, d), "v": (k, h, dv)}
+    arrays = {name: normal(*batch, *shape) for name, shape in arrays.items()}
+    return Case(label, ops.attention, oracles.attention, **arrays, **options)
+
+
+def windows(label, size, h, d, **options):
+    qkv = normal(*size, 3, h, d)
+    return Case(label, ops.window_attention, oracles.window_attention, qkv=qkv, **options)
+
+
+MASKS = {"bias": normal(3, 4, 5), "mask": Flags((8, 1, 4, 5)), "key_valid": Flags((8, 5))}
+CASES = [
+    attention("masked", (8,), 4, 5, 3, 7, 2, **MASKS),
+    attention("tiles", (), 530, 410, 2, 32, 80, scale=0.3),
+    attention("causal", (2,), 261, 230, 1, 16, 16, is_causal=True),
+    attention("causal-wide", (), 70, 400, 2, 9, 5, is_causal=True, bias=normal(400)),
+    attention("sparse", (3,), 19, 700, 1, 64, 8, key_valid=Flags((3, 700), 0.004)),
+    attention("tiled-mask", (), 67, 401, 2, 8, 8, bias=normal(2, 67, 401), mask=Flags((67, 401))),
+    attention("query-mask", (2,), 9, 11, 2, 4, 4, mask=Flags((9, 1))),
+    attention("items", (65,), 2, 3, 3, 7, 7),
+    attention("one", (), 1, 2, 1, 1, 1),
+    attention("no-items", (0,), 3, 4, 2, 5, 6),
+    attention("no-queries", (2,), 0, 4, 2, 5, 6),
+    attention("no-keys", (2,), 3, 0, 2, 5, 6),
+    attention("no-width", (2,), 3, 4, 2, 0, 6),
+    windows("pooled", (8, 6, 2), 2, 3, window=4, pad=normal(3, 2, 3), pool_queries=True),
+    windows("padded", (2, 9, 10), 3, 7, window=7, pad=normal(3, 3, 7), scale=0.5),
+    windows("hiera", (16, 30), 2, 96, window=14, pad=normal(3, 2, 96), pool_queries=True),
+    windows("zero-pad", (5, 7), 1, 16, window=(2, 3)),
+    windows("global", (23, 25), 1, 24, window=(23, 25)),
+    windows("pad-starts-a-tile", (24, 40), 1, 8, window=41, pad=normal(3, 1, 8)),
+    windows("no-rows", (0, 4), 2, 4, window=2),
+]
+both = pytest.mark.parametrize("implementation", ["native", "reference"])
+
+
+def column(*values):
+    return np.array(values, "f4").reshape(-1, 1, 1)
+
+
+@both
+def test_by_hand(implementation):
+    # The scores are log 1 and log 3, so the weights are 1/4 and 3/4; the second query sees nothing.
+    mask = np.array([[True], [False]])
+    out = ops.attention(
+        column(1, 1), np.log(column(1, 3)), column(4, 8), mask=mask, implementation=implementation
+    )
+    np.testing.assert_allclose(out.ravel(), [7, 0], rtol=1e-6)
+
+
+@both
+@pytest.mark.kernel
+def test_large_f16_scores(implementation):
+    q = jnp.full((5, 1, 32), 200, "float16")
+    v = jnp.arange(5, dtype="float16").reshape(5, 1, 1)
+    assert ops.attention(q, q, v, implementation=implementation).ravel().tolist() == [2] * 5
+
+
+@both
+@pytest.mark.kernel
+def test_what_is_left_out_may_hold_anything(implementation):
+    def run(k, v, **options):
+        return ops.attention(column(1), k, v, implementation=implementation, **options).item()
+
+    k, keep = column(0, np.nan, 0), np.array([True, False, True])
+    assert run(k, column(1, np.nan, 3), key_valid=keep) == 2
+    assert run(k, column(1, 9, 3), mask=keep) == 2
+    assert run(k, column(1, 9, 3), bias=np.where(keep, 0, -np.inf)) == 2
+    assert run(k, column(1, 9, 3), bias=np.full(3, -np.inf)) == 0
+    assert np.isnan(run(k, column(1, 9, 3)))
+
+
+@both
+def test_a_finite_bias_never_masks_a_whole_row(implementation):
+    bias = np.full((1, 1), np.finfo("f4").min)
+    out = ops.attention(
+        column(1), column(0, 0), column(1, 3), bias=bias, implementation=implementation
+    )
+    assert out.item() == 2
+
+
+def test_matches_jax():
+    q, k, v = attention("", (2,), 9, 9, 3, 8, 8).inputs()
+    want = jax.nn.dot_product_attention(q, k, v, is_causal=True, scale=0.7)
+    assert_close(ops.attention(q, k, v, is_causal=True, scale=0.7), want)
+    assert_close(jax.jit(lambda s: ops.attention(q, k, v, is_causal=True, scale=s))(0.7), want)
+
+
+def test_scores_are_not_stored():
+    q = jax.ShapeDtypeStruct((4096, 4, 96), "f4")
+    compiled = jax.jit(ops.attention).lower(q, q, q).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1024
+
+
+def test_a_window_far_larger_than_the_map_costs_nothing():
+    qkv = np.zeros((2, 2, 3, 1, 1), "f4")
+    qkv[:, :, 2] = 1
+    out = ops.window_attention(qkv, 2**20, implementation="native")
+    np.testing.assert_allclose(out, 4 / 2**40, rtol=1e-5)
+
+
+@given(st.integers(1, 140), st.integers(1, 400), st.integers(1, 40), st.booleans(), st.booleans())
+def test_any_shape(q, k, d, is_causal, sparse):
+    valid = Flags((k,), 0.5) if sparse else None
+    case = attention("any", (), q, k, 1, d, 41 - d, is_causal=is_causal, key_valid=valid)
+    assert_close(case.using("native")(*case.inputs()), case.oracle(*case.inputs()))
+
+
+def test_refusals():
+    q = np.ones((3, 2, 4), "f4")
+    with pytest.raises(TypeError, match="`mask` must be bool, got float32"):
+        ops.attention(q, q, q, mask=np.ones((3, 3), "f4"))
+    with pytest.raises(TypeError, match=r"one dtype, but `q` is f32\[3,2,4\], `k` is f16"):
+        ops.attention(q, q.astype("f2"), q)
+    with pytest.raises(ValueError, match="axis `k` is 3 in `k` but 5 in `bias`"):
+        ops.attention(q, q, q, bias=np.ones((3, 5)))
+    with pytest.raises(ValueError, match="axis -3 of `qkv` must be 3 but is 2"):
+        ops.window_attention(np.ones((4, 4, 2, 1, 8)), 2)
+    with pytest.raises(ValueError, match=r"`window` must be even, got \(3, 3\)"):
+        ops.window_attention(np.ones((4, 4, 3, 1, 8)), 3, pool_queries=True)

@@ -1,0 +1,84 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxops import ops
+from tests.ops import oracles
+from tests.support import Case, assert_close, normal
+
+
+def weights(kernel):
+    scale = max(np.prod(kernel[:3]), 1) ** -0.5
+    return {"kernel": normal(*kernel, scale=scale), "bias": normal(kernel[3])}
+
+
+def conv(label, x, kernel, **options):
+    return Case(label, ops.conv2d, oracles.conv2d, x=normal(*x), **weights(kernel) | options)
+
+
+def patches(label, pixels, kernel, **options):
+    arrays = {"pixels": normal(*pixels), **weights(kernel)}
+    return Case(label, ops.patch_embed, oracles.patch_embed, **arrays | options)
+
+
+CASES = [
+    conv("grouped", (8, 5, 6, 4), (3, 2, 2, 6), stride=(2, 1), padding=1, groups=2),
+    conv("dense", (2, 21, 23, 48), (3, 3, 48, 70), padding=1, activation="gelu"),
+    conv("depthwise", (2, 19, 35, 150), (7, 7, 1, 150), padding=3, groups=150, activation="relu"),
+    conv("depthwise-strided", (40, 9, 5), (3, 2, 1, 5), stride=(2, 3), padding=4, groups=5),
+    conv("multiplier", (6, 6, 3), (3, 3, 1, 6), groups=3, bias=None),
+    conv("lopsided", (4, 5, 1), (2, 2, 1, 4), stride=2, padding=((0, 3), (5, 1))),
+    conv("one", (1, 1, 1), (1, 1, 1, 1)),
+    conv("no-items", (0, 4, 4, 2), (3, 3, 2, 5)),
+    conv("no-channels", (4, 4, 0), (3, 3, 0, 5)),
+    conv("only-padding", (0, 4, 2), (3, 3, 2, 5), padding=2),
+    patches("position", (8, 9, 10, 3), (7, 7, 3, 5), position=normal(3, 3, 5)),
+    patches("planar", (2, 3, 37, 70), (7, 7, 3, 96), planar=True),
+    patches("vit", (28, 42, 3), (14, 14, 3, 17), stride=14, padding=0, bias=None),
+    patches("no-items", (0, 8, 8, 3), (7, 7, 3, 4)),
+]
+
+
+def test_by_hand():
+    x = np.arange(1.0, 5).reshape(2, 2, 1)
+    kernel = np.array([1.0, 10, 100, 1000]).reshape(2, 2, 1, 1)
+    assert ops.conv2d(x, kernel).item() == 4321  # The kernel is not flipped.
+    assert ops.conv2d(x, kernel, stride=2, padding=1)[..., 0].tolist() == [[1000, 200], [30, 4]]
+
+
+small = st.integers(1, 4)
+
+
+@given(small, small, small, st.tuples(small, small), st.tuples(small, small), st.integers(0, 3))
+def test_any_geometry(groups, inputs, outputs, taps, stride, padding):
+    x, kernel = (2, 5, 7, groups * inputs), (*taps, inputs, groups * outputs)
+    case = conv("any", x, kernel, stride=stride, padding=padding, groups=groups)
+    assert_close(case.using("native")(*case.inputs()), case.oracle(*case.inputs()))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "options", "error", "message"),
+    [
+        ((3, 3, 4, 6), {"stride": 0}, ValueError, "`stride` must be from 1"),
+        ((3, 3, 4, 6), {"stride": 1.5}, TypeError, "`stride` must be a static integer"),
+        ((3, 3, 4, 6), {"padding": -1}, ValueError, "`padding` must be from 0"),
+        ((3, 3, 4, 6), {"padding": "SAME"}, TypeError, "`padding` .* got 'SAME'"),
+        ((3, 3, 4, 6), {"groups": 0}, ValueError, "`groups` must be from 1"),
+        ((3, 3, 1, 6), {"groups": 4}, ValueError, "`groups` must divide the 4 .* the 6"),
+        ((3, 3, 3, 6), {}, ValueError, "`kernel` must take 4 channels.* but takes 3"),
+        ((6, 3, 4, 6), {}, ValueError, r"padded size \(5, 5\), got \(6, 3\)"),
+        ((0, 3, 4, 6), {}, ValueError, r"got \(0, 3\)"),
+    ],
+)
+def test_conv2d_refusals(kernel, options, error, message):
+    with pytest.raises(error, match=message):
+        ops.conv2d(np.ones((5, 5, 4)), np.ones(kernel), **options)
+
+
+def test_patch_embed_refusals():
+    kernel = np.ones((7, 7, 3, 4))
+    with pytest.raises(ValueError, match=r"takes 3 channels but `pixels` has 8.*`planar` is False"):
+        ops.patch_embed(np.ones((3, 8, 8)), kernel)
+    with pytest.raises(ValueError, match=r"`position` .* \(2, 2\), got \(3, 2\)"):
+        ops.patch_embed(np.ones((8, 8, 3)), kernel, position=np.ones((3, 2, 4)))

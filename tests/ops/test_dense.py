@@ -1,0 +1,137 @@
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxops import ops
+from tests.ops import oracles
+from tests.support import Case, assert_close, custom_calls, in_float64, normal
+
+
+def linear(label, batch, k, n, *fused, **options):
+    arrays = {"bias": normal(n), "norm": (normal(k), normal(k)), "residual": normal(*batch, n)}
+    options = {name: arrays[name] for name in fused} | options
+    weight = normal(k, n, scale=max(k, 1) ** -0.5)
+    return Case(label, ops.linear, oracles.linear, x=normal(*batch, k), weight=weight, **options)
+
+
+def mlp(label, batch, k, m, n, biased=True, **options):
+    layers = {}
+    for i, (a, b) in enumerate([(k, m), (m, n)], 1):
+        layers[f"weight{i}"] = normal(a, b, scale=max(a, 1) ** -0.5)
+        layers[f"bias{i}"] = normal(b) if biased else None
+    return Case(label, ops.mlp, oracles.mlp, x=normal(*batch, k), **layers, **options)
+
+
+ALL = ("bias", "norm", "residual")
+CASES = [
+    linear("fused", (8, 3), 5, 7, *ALL, activation="gelu"),
+    linear("bare", (65,), 32, 48),
+    linear("vector", (), 1, 1, "bias"),
+    linear("blocks", (397,), 401, 531, *ALL, activation="silu", eps=1e-3),
+    linear("chunks", (3, 1100), 17, 19, "bias", activation="relu"),
+    linear("few-rows", (2,), 800, 1300, "bias", "residual"),
+    linear("shared-residual", (5, 7), 16, 16, residual=normal(7, 16)),
+    linear("no-rows", (0,), 5, 7, *ALL),
+    linear("no-inputs", (3,), 0, 7, *ALL, activation="gelu"),
+    linear("no-outputs", (3,), 5, 0, *ALL),
+    mlp("fused", (8, 3), 5, 11, 7, norm=(normal(5), normal(5)), residual=normal(8, 3, 7)),
+    mlp("blocks", (203,), 390, 790, 530, activation="relu"),
+    mlp("bare", (154,), 32, 128, 32, biased=False, activation=None),
+    mlp("vector", (), 1, 1, 1),
+    mlp("no-rows", (0,), 4, 5, 6),
+    mlp("no-hidden", (3,), 4, 0, 6),
+]
+native = partial(ops.linear, implementation="native")
+
+
+def test_linear_by_hand():
+    x, weight = np.array([1.0, 3.0]), np.array([[1.0, -2.0], [3.0, -4.0]])
+    # The norm gives (-1, 1), its scale and bias (-2, 2), and the product (4, -4).
+    norm = np.array([2.0, 1.0]), np.array([0.0, 1.0])
+    y = native(x, weight, np.ones(2), norm=norm, eps=0, activation="relu", residual=x)
+    assert y.tolist() == [6, 3]
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("activation", ["gelu", "silu"])
+def test_activation_is_accurate_everywhere(activation):
+    x = np.concatenate([np.linspace(-20, 20, 40001), [-1e30, 1e30, 1e-20]]).astype("f4")[:, None]
+    one = np.ones((1, 1), "f4")
+    want = oracles.linear(x.astype("f8"), one, activation=activation)
+    np.testing.assert_allclose(native(x, one, activation=activation), want, rtol=1e-6, atol=3e-7)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("activation", [None, "gelu", "relu", "silu"])
+def test_nan_spoils_only_its_row(activation):
+    x = np.array([[1, 2], [np.nan, 1], [3, 4]], "f4")
+    y = native(x, np.ones((2, 3), "f4"), activation=activation)
+    assert np.isnan(y).sum(1).tolist() == [0, 3, 0]
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_half_precision_is_summed_in_f32(dtype):
+    x, weight = jnp.ones((4096, 1), dtype), jnp.ones((1, 1), dtype)
+    assert native(x.T, x).item() == 4096
+    assert jax.grad(lambda w: native(x, w).astype("f4").sum())(weight).item() == 4096
+
+
+@pytest.mark.parametrize("argument", range(6))
+def test_each_gradient_alone_uses_the_backward_kernel(argument):
+    case = CASES[0]
+    gradient = jax.jit(jax.grad(case.loss("native"), argument))
+    want = in_float64(jax.grad(case.loss("reference"), argument), *case.inputs())
+    assert_close(gradient(*case.inputs()), want)
+    text = gradient.lower(*case.inputs()).compile().as_text()
+    assert custom_calls(text, "linear_backward") == 1
+    assert " dot(" not in text
+
+
+def test_per_example_gradients_are_one_call():
+    x, weight = CASES[1].inputs()
+    each = jax.jit(jax.vmap(jax.grad(lambda w, row: native(row, w).sum()), (None, 0)))
+    assert_close(each(weight, x), np.broadcast_to(x[:, :, None], (65, 32, 48)))
+    assert custom_calls(each.lower(weight, x).compile().as_text(), "linear_backward") == 1
+
+
+def test_linear_transpose():
+    x, weight = CASES[1].inputs()
+    (got,) = jax.linear_transpose(lambda x: native(x, weight), x)(x @ weight)
+    assert_close(got, x @ weight @ weight.T)
+
+
+def test_mlp_stores_no_hidden_layer():
+    x, w1, w2 = (jax.ShapeDtypeStruct(s, "f4") for s in [(4096, 64), (64, 1024), (1024, 64)])
+    compiled = jax.jit(ops.mlp).lower(x, w1, None, w2, None).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1024
+
+
+@given(st.integers(1, 40), st.integers(1, 420), st.integers(1, 150), st.sets(st.sampled_from(ALL)))
+def test_any_shape(rows, k, n, fused):
+    case = linear("any", (rows,), k, n, *sorted(fused))
+    assert_close(case.using("native")(*case.inputs()), case.oracle(*case.inputs()))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"activation": "tanh"}, ValueError, "`activation` must be one of .* got 'tanh'"),
+        ({"eps": -1.0}, ValueError, "`eps` must be finite and at least 0, got -1.0"),
+        ({"eps": "small"}, TypeError, "`eps` must be a static number"),
+        ({"norm": np.ones(2)}, TypeError, "`norm` must be a pair"),
+        ({"norm": (np.ones(2), None)}, TypeError, "`norm` must be two arrays"),
+        ({"bias": [1.0, 2.0]}, TypeError, "`bias` must be an array, got list"),
+        ({"bias": np.ones((3, 2))}, ValueError, "`bias` must have 1 axes but has 2"),
+        ({"residual": np.ones((2, 2))}, ValueError, r"\(3,\) in `x` but \(2,\) in `residual`"),
+        ({"implementation": "fast"}, ValueError, "`implementation` must be .* got 'fast'"),
+    ],
+)
+def test_refusals(options, error, message):
+    with pytest.raises(error, match=message):
+        ops.linear(np.ones((3, 2)), np.ones((2, 2)), **options)

@@ -1,0 +1,61 @@
+from functools import partial
+
+import numpy as np
+import pytest
+
+from jaxops import ops
+from tests.ops import oracles
+from tests.support import Case, assert_close, normal
+
+
+def layer_norm(label, *shape, **options):
+    arrays = {"x": normal(*shape), "scale": normal(shape[-1]), "bias": normal(shape[-1])}
+    return Case(label, ops.layer_norm, oracles.layer_norm, **arrays, **options)
+
+
+softmax = partial(Case, function=ops.softmax, oracle=oracles.softmax)
+CASES = [
+    layer_norm("gelu", 8, 3, 7, gelu=True),
+    layer_norm("wide", 65, 1152, eps=1e-5),
+    layer_norm("narrow", 9000, 4),
+    layer_norm("one", 1),
+    layer_norm("no-rows", 0, 5),
+    layer_norm("no-width", 3, 0),
+    softmax("odd", x=normal(8, 3, 7)),
+    softmax("long", x=normal(3, 28736, scale=4)),
+    softmax("one", x=normal(1)),
+    softmax("no-rows", x=normal(0, 5)),
+    softmax("no-width", x=normal(3, 0)),
+]
+both = pytest.mark.parametrize("implementation", ["native", "reference"])
+
+
+def test_by_hand():
+    y = ops.layer_norm(np.array([1.0, 5.0]), np.array([2.0, 3.0]), np.ones(2), eps=0)
+    assert y.tolist() == [-1, 4]
+    assert_close(ops.softmax(np.log([1.0, 3.0])), np.array([0.25, 0.75]))
+
+
+@both
+@pytest.mark.kernel
+def test_layer_norm_far_from_zero(implementation):
+    x = (10_000 + np.random.default_rng(0).uniform(-1, 1, (5, 777))).astype("f4")
+    scale, bias = np.ones(777, "f4"), np.zeros(777, "f4")
+    got = ops.layer_norm(x, scale, bias, implementation=implementation)
+    assert_close(got, oracles.layer_norm(x.astype("f8"), scale, bias))
+
+
+@both
+@pytest.mark.kernel
+def test_softmax_extremes(implementation):
+    inf, nan = np.inf, np.nan
+    x = np.array([[-inf] * 3, [0, -inf, 0], [3e38, -3e38, 0], [-1e4] * 3, [0, nan, 1]], "f4")
+    want = [[nan] * 3, [0.5, 0, 0.5], [1, 0, 0], [1 / 3] * 3, [nan] * 3]
+    np.testing.assert_allclose(ops.softmax(x, implementation=implementation), want, rtol=1e-6)
+
+
+@pytest.mark.kernel
+def test_softmax_keeps_the_digits_of_small_weights():
+    x = np.stack([np.zeros(8001), np.linspace(-80, 0, 8001)], 1).astype("f4")
+    want = oracles.softmax(x.astype("f8"))
+    np.testing.assert_allclose(ops.softmax(x, implementation="native"), want, rtol=1e-5)
