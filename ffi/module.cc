@@ -53,6 +53,10 @@ ffi::Error execute(const char* name, Kernel kernel, ffi::ThreadPool& pool,
   try {
     Call call(operands, results, attributes);
     Context context(pool);
+    for (size_t i = 0; i < results.size(); ++i) {
+      ffi::Result<ffi::AnyBuffer> result = *results.get<ffi::AnyBuffer>(i);
+      prefer_huge_pages(result->untyped_data(), result->size_bytes());
+    }
     kernel(call, context);
     return ffi::Error::Success();
   } catch (const std::invalid_argument& e) {

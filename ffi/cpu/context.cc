@@ -1,5 +1,7 @@
 #include "ffi/cpu/context.h"
 
+#include <sys/mman.h>
+
 #include <atomic>
 #include <cfenv>
 #include <condition_variable>
@@ -37,6 +39,16 @@ struct Loop {
 };
 
 }  // namespace
+
+void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(data);
+  const uintptr_t start = (address + kHugePage - 1) & -kHugePage, end = (address + bytes) & -kHugePage;
+  // Only advice: where it is refused, small pages serve.
+  if (start < end) madvise(reinterpret_cast<void*>(start), end - start, MADV_HUGEPAGE);
+#endif
+}
 
 Scratch::~Scratch() {
   for (float* block : blocks_) operator delete(block, kCacheLine);

@@ -9,6 +9,10 @@ class ThreadPool;
 
 namespace jaxops {
 
+// Asks Linux for huge pages under a large buffer. XLA maps its buffers afresh on every run, and
+// faulting them in 4 KiB at a time can take longer than the kernel that fills them.
+void prefer_huge_pages(void* data, Index bytes);
+
 // Hands out uninitialised, cache-line aligned blocks, which stay valid until `rewind`.
 class Scratch {
  public:

@@ -66,7 +66,7 @@ def _groups(plan: Plan, batch: Shape, shapes: Sequence[Shape]) -> list[list[int]
 def _with_copies(call: Any, plan: Plan, devices: int, *operands: Array) -> list[Array]:
     results = plan.results(operands)
     batch = plan.batch(operands)
-    groups = _groups(plan, batch, [x.shape for x in (*operands, *results)])
+    groups = _groups(plan, batch, [x.shape for x in operands] + [r.shape for r in results])
 
     def merge(shape: Shape) -> Shape:
         return tuple(math.prod(shape[axis] for axis in group) for group in groups)

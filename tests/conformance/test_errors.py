@@ -59,7 +59,7 @@ def test_the_handler_checks_again(case, monkeypatch):
 
     def spoiled(avals):
         for i, x in enumerate(avals):
-            # 1 would be allowed where an axis broadcasts, and 13 where it need only be large enough.
+            # An axis may broadcast from 1, and one that is sliced may be larger.
             narrower = (*x.shape[:-1], 2 if x.shape[-1] > 2 else 13)
             for shape, dtype in [(narrower, x.dtype), (x.shape, "int8"), ((), x.dtype)]:
                 yield [*avals[:i], jax.ShapeDtypeStruct(shape, dtype), *avals[i + 1 :]]

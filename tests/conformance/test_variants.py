@@ -8,6 +8,16 @@ from tests.support import output_of, run_python
 def test_kernels_of_the_other_variants(variant):
     chosen = "from jaxops._core.library import CPU; print(CPU.variant)"
     assert output_of(chosen, JAXOPS_CPU_VARIANT=variant).strip() == variant
-    arguments = "-m pytest -q -m kernel -p no:cacheprovider tests/conformance tests/ops".split()
+    arguments = [
+        "-m",
+        "pytest",
+        "-q",
+        "-m",
+        "kernel",
+        "-p",
+        "no:cacheprovider",
+        "tests/conformance",
+        "tests/ops",
+    ]
     result = run_python(*arguments, JAXOPS_CPU_VARIANT=variant)
     assert result.returncode == 0, result.stdout[-4000:]

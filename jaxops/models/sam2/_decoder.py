@@ -56,7 +56,9 @@ class Upscale:
     def __call__(self, x: Float[Array, "h w c"]) -> Array:
         h, w, _ = x.shape
         cells = ops.linear(x, lax.collapse(self.kernel, 1), jnp.tile(self.bias, 4))
-        return cells.reshape(h, w, 2, -1).swapaxes(1, 2).reshape(2 * h, 2 * w, -1)
+        cells = cells.reshape(h, w, 2, 2, -1).swapaxes(1, 2)
+        # One merge at a time, which explicit shardings can follow.
+        return lax.collapse(lax.collapse(cells, 2, 4), 0, 2)
 
 
 @pytree
