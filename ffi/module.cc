@@ -15,21 +15,21 @@
 #include "xla/ffi/api/ffi.h"
 
 // Each kernel's name, and the struct of its op.h that checks a call.
-#define JAXOPS_KERNELS(X)                  \
-  X(add, Add)                              \
-  X(attention, Attention)                  \
-  X(conv2d, Conv2d)                        \
-  X(layer_norm, LayerNorm)                 \
-  X(linear, Linear)                        \
-  X(linear_backward, LinearBackward)       \
-  X(max_pool2, MaxPool2)                   \
-  X(mlp, Mlp)                              \
-  X(patch_embed, PatchEmbed)               \
-  X(rope, Rope)                            \
-  X(softmax, Softmax)                      \
-  X(upsample_add, UpsampleAdd)             \
-  X(window_attention, WindowAttention)     \
-  X(window_partition, WindowPartition)     \
+#define JAXOPS_KERNELS(X)              \
+  X(add, Add)                          \
+  X(attention, Attention)              \
+  X(conv2d, Conv2d)                    \
+  X(layer_norm, LayerNorm)             \
+  X(linear, Linear)                    \
+  X(linear_backward, LinearBackward)   \
+  X(max_pool2, MaxPool2)               \
+  X(mlp, Mlp)                          \
+  X(patch_embed, PatchEmbed)           \
+  X(rope, Rope)                        \
+  X(softmax, Softmax)                  \
+  X(upsample_add, UpsampleAdd)         \
+  X(window_attention, WindowAttention) \
+  X(window_partition, WindowPartition) \
   X(window_unpartition, WindowUnpartition)
 
 namespace jaxops {

@@ -44,7 +44,8 @@ void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes
 #ifdef MADV_HUGEPAGE
   constexpr uintptr_t kHugePage = 2 << 20;
   const uintptr_t address = reinterpret_cast<uintptr_t>(data);
-  const uintptr_t start = (address + kHugePage - 1) & -kHugePage, end = (address + bytes) & -kHugePage;
+  const uintptr_t start = (address + kHugePage - 1) & -kHugePage,
+                  end = (address + bytes) & -kHugePage;
   // Only advice: where it is refused, small pages serve.
   if (start < end) madvise(reinterpret_cast<void*>(start), end - start, MADV_HUGEPAGE);
 #endif

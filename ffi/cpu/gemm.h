@@ -13,7 +13,7 @@
 
 namespace jaxops::JAXOPS_VARIANT {
 
-constexpr Index kBlockDepth = 384;        // A strip of the left operand is 9 KiB.
+constexpr Index kBlockDepth = 384;         // A strip of the left operand is 9 KiB.
 constexpr Index kBlockFloats = 384 * 128;  // 192 KiB: fits the smallest common L2.
 
 // Element (i, j) is at `i * stride + j`, or at `j * stride + i` if transposed.
@@ -27,6 +27,11 @@ struct Right {
   Pointer data;
   Index stride;
   bool transposed = false;
+
+  JAXOPS_INLINE Right from(Index row, Index column) const {
+    return {data + (transposed ? column * stride + row : row * stride + column), stride,
+            transposed};
+  }
 };
 
 // An f32 matrix of padded rows.
@@ -47,13 +52,27 @@ JAXOPS_INLINE Tile take_tile(Index rows, Index columns, Scratch& scratch) {
 
 // How many columns of a right operand `depth` deep make one block.
 JAXOPS_INLINE Index block_columns(Index depth) {
-  return kBlockFloats / min(max(depth, 96), kBlockDepth) / kTileColumns * kTileColumns;
+  return kBlockFloats / min(max(padded(depth), 96), kBlockDepth) / kTileColumns * kTileColumns;
 }
+
+// Rows that will be needed soon. The micro-kernel leaves the memory system idle, so fetching a few
+// of them before each of its calls hides their latency.
+struct Upcoming {
+  Pointer next;
+  Index stride, rows, columns;
+
+  JAXOPS_INLINE void fetch(Index count) {
+    for (; count > 0 && rows > 0; --count) {
+      prefetch(next, columns);
+      if (--rows > 0) next = next + stride;
+    }
+  }
+};
 
 // out (+)= a[rows, depth] * panel[depth, columns], for one panel that is already packed: its rows
 // are kTileColumns apart, and `columns` is at most that.
 void multiply_panel(Left a, const float* panel, Index rows, Index columns, Index depth, Tile out,
-                    bool accumulate);
+                    bool accumulate, Upcoming& upcoming);
 
 // Packs columns [0, columns) of a `depth`-row panel from their transpose: `row(j)` is column j, as
 // a Pointer to `depth` elements. `panel` needs padded(depth) rows; `spare`, kLanes padded rows.
@@ -74,6 +93,11 @@ JAXOPS_INLINE void pack_transposed(const Row& row, Index columns, Index depth, f
 class Gemm {
  public:
   explicit Gemm(Scratch& scratch);
+
+  // Hints for the next product to prefetch: the right operand of the one after it, and the first
+  // rows of the two matrices that its epilogue writes and reads. A wrong hint only wastes time.
+  void expect(Right b, Index columns, Index depth);
+  void expect_epilogue(Pointer written, Pointer read, Index stride);
 
   // out (+)= a[rows, depth] * b[depth, columns].
   void multiply(Left a, Right b, Index rows, Index columns, Index depth, Tile out,
@@ -99,6 +123,8 @@ class Gemm {
   void pack(Right b, Index columns, Index depth);
 
   float *block_, *spare_;
+  Upcoming expected_{};
+  Right written_{}, read_{};
 };
 
 }  // namespace jaxops::JAXOPS_VARIANT

@@ -17,7 +17,7 @@ struct Part {
 // thread the same number. Where that would make them too short, columns are split instead.
 class Partition {
  public:
-  static constexpr Index kMostRows = 384, kFewRows = 96, kTileFloats = 256 * 1024;
+  static constexpr Index kMostRows = 576, kFewRows = 96, kTileFloats = 512 * 1024;
   static constexpr Index kLeastWork = 1 << 19;  // Multiply-adds that take some 10 us.
 
   Partition(const Context& context, Index total, Index run, Index row_floats, Index columns,
@@ -53,19 +53,23 @@ class Partition {
 };
 
 // out(r) = activation(a[r] * weight + bias) + residual(r), for `columns` columns. `residual` and
-// `out` map a row's number to a Pointer.
+// `out` map a row's number to a Pointer; most such rows lie as far apart as those of `weight`.
 template <class Residual, class Out>
 void dense_layer(Left a, Right weight, Pointer bias, Activation activation, Index rows,
                  Index columns, Index depth, const Residual& residual, const Out& out,
                  Scratch& scratch) {
-  const Index most = min(columns, block_columns(padded(depth)));
+  const Index most = min(columns, block_columns(depth));
   Gemm gemm(scratch);
   const Tile sums = take_tile(rows, most, scratch);
   float *shift = scratch.take(padded(most)), *spare = scratch.take(padded(most));
   for (Index first = 0; first < columns; first += most) {
     const Index width = min(most, columns - first);
     load_row(bias + first, width, shift);
-    gemm.multiply(a, {weight.data + first, weight.stride}, rows, width, depth, sums, false,
+    if (const Index next = first + width; next < columns) {
+      gemm.expect(weight.from(0, next), columns - next, depth);
+    }
+    gemm.expect_epilogue(out(0) + first, residual(0) + first, weight.stride);
+    gemm.multiply(a, weight.from(0, first), rows, width, depth, sums, false,
                   [&](Index r, Index, Index, float* values) {
                     finish_row(values, width, shift, activation, residual(r) + first,
                                out(r) + first, spare);

@@ -1,43 +1,65 @@
 // Vector exp and erfc, and the activations made of them. NaN in gives NaN out.
+//
+// Each works in place on N vectors, a step at a time for all of them. One polynomial is a chain of
+// dependent multiply-adds, too long for the processor to overlap with the next by itself.
 #pragma once
 
 #include "ffi/cpu/simd.h"
 
+#define JAXOPS_EACH(i, n) JAXOPS_UNROLL for (int i = 0; i < n; ++i)
+
 namespace jaxops::JAXOPS_VARIANT {
 
+constexpr int kInterleave = 4;  // The N that hot loops use.
+
+// Coefficients start with the highest power's.
+template <int N, int kTerms>
+JAXOPS_INLINE void polynomial(const float (&coefficients)[kTerms], const Vec (&x)[N], Vec (&y)[N]) {
+  JAXOPS_EACH(i, N) y[i] = splat(coefficients[0]);
+  JAXOPS_EACH(term, kTerms - 1) { JAXOPS_EACH(i, N) y[i] = y[i] * x[i] + coefficients[term + 1]; }
+}
+
 // 2^x for x <= 0, within 3e-7 relative. Exactly 0 below -126.5, so for -inf too.
-JAXOPS_INLINE Vec exp2_negative(Vec x) {
-  x = larger(splat(-127.0f), x);
+template <int N>
+JAXOPS_INLINE void exp2_negative(Vec (&x)[N]) {
   // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits with the exponent's bias.
   constexpr float kRounder = 0x1.8p23f + 127.0f;
-  const Vec rounded = x + kRounder;
-  const Vec f = x - (rounded - kRounder);
   // The minimax fit of 2^f on [-1/2, 1/2] that is exact at 0.
-  Vec p = f * 0.00132647366f + 0.00967151672f;
-  p = p * f + 0.0555073358f;
-  p = p * f + 0.240222424f;
-  p = p * f + 0.693147004f;
-  p = p * f + 1.0f;
-  return p * (Vec)((Bits)rounded << 23);
+  constexpr float kFit[] = {0.00132647366f, 0.00967151672f, 0.0555073358f,
+                            0.240222424f,   0.693147004f,   1.0f};
+  Vec rounded[N], fraction[N];
+  JAXOPS_EACH(i, N) x[i] = larger(splat(-127.0f), x[i]);
+  JAXOPS_EACH(i, N) rounded[i] = x[i] + kRounder;
+  JAXOPS_EACH(i, N) fraction[i] = x[i] - (rounded[i] - kRounder);
+  polynomial(kFit, fraction, x);
+  JAXOPS_EACH(i, N) x[i] *= (Vec)((Bits)rounded[i] << 23);
 }
 
 // e^x for x <= 0.
-JAXOPS_INLINE Vec exp_negative(Vec x) { return exp2_negative(x * 1.44269504f); }
+template <int N>
+JAXOPS_INLINE void exp_negative(Vec (&x)[N]) {
+  JAXOPS_EACH(i, N) x[i] *= 1.44269504f;
+  exp2_negative(x);
+}
 
-// Past this the normal distribution's tail is 0 in f32.
-constexpr float kTailEnd = 16.0f;
+JAXOPS_INLINE Vec exp_negative(Vec x) {
+  Vec one[] = {x};
+  exp_negative(one);
+  return one[0];
+}
 
-// erfc(x / sqrt(2)) / 2 for x in [0, kTailEnd], within 3e-7. The polynomial is a minimax fit of its
+// |x|, up to where the normal distribution's tail is 0 in f32.
+JAXOPS_INLINE Vec tail_argument(Vec x) { return smaller(splat(16.0f), absolute(x)); }
+
+// erfc(x / sqrt(2)) / 2 for a `tail_argument`, within 3e-7. The polynomial is a minimax fit of its
 // base-2 logarithm, weighted by its square root; unlike 1 - erf, that keeps the tail's digits.
-JAXOPS_INLINE Vec normal_tail(Vec x) {
-  Vec p = x * -2.3605817e-07f + 4.7622234e-06f;
-  p = p * x - 2.94309075e-06f;
-  p = p * x - 0.000628826208f;
-  p = p * x + 0.00777118141f;
-  p = p * x - 0.053025417f;
-  p = p * x - 0.459026605f;
-  p = p * x - 1.15112555f;
-  return exp2_negative(p * x - 1.0f);
+template <int N>
+JAXOPS_INLINE void normal_tail(const Vec (&x)[N], Vec (&tail)[N]) {
+  constexpr float kFit[] = {-2.3605817e-07f,  4.7622234e-06f, -2.94309075e-06f,
+                            -0.000628826208f, 0.00777118141f, -0.053025417f,
+                            -0.459026605f,    -1.15112555f,   -1.0f};
+  polynomial(kFit, x, tail);
+  exp2_negative(tail);
 }
 
 JAXOPS_INLINE Vec sigmoid(Vec x) {
@@ -45,25 +67,27 @@ JAXOPS_INLINE Vec sigmoid(Vec x) {
   return (x < 0.0f ? e : splat(1.0f)) / (1.0f + e);
 }
 
-template <Activation kActivation>
-JAXOPS_INLINE Vec activate(Vec x) {
+template <Activation kActivation, int N>
+JAXOPS_INLINE void activate(Vec (&x)[N]) {
   if constexpr (kActivation == Activation::kGelu) {
-    const Vec size = smaller(splat(kTailEnd), absolute(x));
-    return larger(Vec{}, x) - size * normal_tail(size);
+    Vec size[N], tail[N];
+    JAXOPS_EACH(i, N) size[i] = tail_argument(x[i]);
+    normal_tail(size, tail);
+    JAXOPS_EACH(i, N) x[i] = larger(Vec{}, x[i]) - size[i] * tail[i];
   } else if constexpr (kActivation == Activation::kRelu) {
-    return larger(Vec{}, x);
+    JAXOPS_EACH(i, N) x[i] = larger(Vec{}, x[i]);
   } else if constexpr (kActivation == Activation::kSilu) {
-    return x * sigmoid(x);
-  } else {
-    return x;
+    JAXOPS_EACH(i, N) x[i] *= sigmoid(x[i]);
   }
 }
 
 // The derivative of `activate`.
 JAXOPS_INLINE Vec slope(Activation activation, Vec x) {
   if (activation == Activation::kGelu) {
-    const Vec size = smaller(splat(kTailEnd), absolute(x));
-    const Vec below = normal_tail(size) - size * 0.39894228f * exp_negative(size * size * -0.5f);
+    const Vec size[] = {tail_argument(x)};
+    Vec tail[1];
+    normal_tail(size, tail);
+    const Vec below = tail[0] - size[0] * 0.39894228f * exp_negative(size[0] * size[0] * -0.5f);
     return x < 0.0f ? below : 1.0f - below;
   }
   if (activation == Activation::kRelu) return x > 0.0f ? splat(1.0f) : Vec{};

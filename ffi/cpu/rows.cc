@@ -43,16 +43,23 @@ void convert(const char* from, Index n, Pointer to) {
   convert<kFrom, DType::kBF16>(from, n, to.bytes);
 }
 
-template <Activation kActivation>
-void finish(const float* row, Index n, const float* bias, const float* residual, float* out) {
-#pragma GCC unroll 2
-  for (Index i = 0; i < n; i += kLanes) {
-    Vec v = load(row + i);
-    if (bias) v += load(bias + i);
-    v = activate<kActivation>(v);
-    if (residual) v += load(residual + i);
-    store(out + i, v);
+// Finishes N vectors at a time from element `i` on, and then the rest singly.
+template <Activation kActivation, int N = kInterleave>
+JAXOPS_INLINE void finish(const float* row, Index n, const float* bias, const float* residual,
+                          float* out, Index i = 0) {
+  for (; i + (N - 1) * kLanes < n; i += N * kLanes) {
+    Vec x[N];
+    JAXOPS_EACH(v, N) x[v] = load(row + i + v * kLanes);
+    if (bias) {
+      JAXOPS_EACH(v, N) x[v] += load(bias + i + v * kLanes);
+    }
+    activate<kActivation>(x);
+    if (residual) {
+      JAXOPS_EACH(v, N) x[v] += load(residual + i + v * kLanes);
+    }
+    JAXOPS_EACH(v, N) store(out + i + v * kLanes, x[v]);
   }
+  if constexpr (N > 1) finish<kActivation, 1>(row, n, bias, residual, out, i);
 }
 
 }  // namespace

@@ -23,6 +23,12 @@ JAXOPS_INLINE float* load_row(Pointer from, Index n, Scratch& scratch) {
   return load_row(from, n, scratch.take(padded(n)));
 }
 
+// Starts fetching `n` elements into L2. The hardware does not foresee short rows far apart.
+JAXOPS_INLINE void prefetch(Pointer row, Index n) {
+  const Index bytes = row ? n * byte_width(row.dtype) : 0;
+  for (Index i = 0; i < bytes; i += 64) __builtin_prefetch(row.bytes + i, 0, 2);
+}
+
 JAXOPS_INLINE float* floats(Pointer pointer) { return reinterpret_cast<float*>(pointer.bytes); }
 
 JAXOPS_INLINE bool is_padded_row(Pointer row, Index n) {

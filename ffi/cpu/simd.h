@@ -57,9 +57,19 @@ JAXOPS_INLINE void store(void* address, V v) {
 
 JAXOPS_INLINE Vec splat(float x) { return x - Vec{}; }  // x - 0 is x, even for -0.
 
-// These two give `b` if either is NaN, as x86's instructions do.
+// These two give `b` if either is NaN. x86 has instructions for that, which GCC does not find.
+// AVX-512 code uses masked forms throughout, because GCC 12 warns inside the plain ones.
+#if defined(__AVX512F__)
+JAXOPS_INLINE Vec larger(Vec a, Vec b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+JAXOPS_INLINE Vec smaller(Vec a, Vec b) { return _mm512_maskz_min_ps(0xffff, a, b); }
+#elif defined(__AVX2__)
+JAXOPS_INLINE Vec larger(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+JAXOPS_INLINE Vec smaller(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+#else
 JAXOPS_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 JAXOPS_INLINE Vec smaller(Vec a, Vec b) { return a < b ? a : b; }
+#endif
+
 JAXOPS_INLINE Vec absolute(Vec x) { return (Vec)((Bits)x & 0x7fffffffu); }
 
 template <int... I>
@@ -143,7 +153,6 @@ JAXOPS_INLINE Halves to_bf16(Vec v) {
 }
 
 #if defined(__AVX512F__)
-// The masked forms, because GCC 12 warns about the undefined source of the plain ones.
 JAXOPS_INLINE Vec from_f16(Halves h) { return _mm512_maskz_cvtph_ps(0xffff, (__m256i)h); }
 JAXOPS_INLINE Halves to_f16(Vec v) {
   return (Halves)_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT);

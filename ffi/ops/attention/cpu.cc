@@ -68,27 +68,33 @@ void run(const Attention& op, Context& context) {
           flash.set_key(j, token(k, key + j, op.width), token(v, key + j, op.value_width));
         }
       }
-      flash.attend(count, [&](Index first, Index columns, Tile scores) {
-        for (Index i = 0; i < columns; i += kLanes) {
-          const Index query = start + first + i;
-          if (op.bias.tensor || op.mask.tensor || (op.is_causal && key + count - 1 > query)) {
-            for (Index lane = 0; lane < kLanes; ++lane) {
-              score_terms(op, item, head, min(query + lane, op.queries - 1), key, count,
-                          terms[lane]);
-            }
-            for (Index j = 0; j < count; j += kLanes) {
-              float square[kLanes][kLanes];
-              transpose(terms[0] + j, terms.stride, square[0], kLanes);
-              for (Index n = 0; n < min(kLanes, count - j); ++n) {
-                add_term(scores[j + n] + i, load(square[n]));
+      const Index next = min(tile + kKeyTile, end), ahead = min(kKeyTile, end - next);
+      auto upcoming = [&](Pointer tokens, Index width) {
+        return Upcoming{token(tokens, next, width), op.heads * width, ahead, width};
+      };
+      flash.attend(
+          count, upcoming(k, op.width), upcoming(v, op.value_width),
+          [&](Index first, Index columns, Tile scores) {
+            for (Index i = 0; i < columns; i += kLanes) {
+              const Index query = start + first + i;
+              if (op.bias.tensor || op.mask.tensor || (op.is_causal && key + count - 1 > query)) {
+                for (Index lane = 0; lane < kLanes; ++lane) {
+                  score_terms(op, item, head, min(query + lane, op.queries - 1), key, count,
+                              terms[lane]);
+                }
+                for (Index j = 0; j < count; j += kLanes) {
+                  float square[kLanes][kLanes];
+                  transpose(terms[0] + j, terms.stride, square[0], kLanes);
+                  for (Index n = 0; n < min(kLanes, count - j); ++n) {
+                    add_term(scores[j + n] + i, load(square[n]));
+                  }
+                }
+              }
+              for (Index j = 0; valid && j < count; ++j) {
+                if (!valid[key + j]) store(scores[j] + i, splat(-kInfinity));
               }
             }
-          }
-          for (Index j = 0; valid && j < count; ++j) {
-            if (!valid[key + j]) store(scores[j] + i, splat(-kInfinity));
-          }
-        }
-      });
+          });
     }
     flash.finish([&](Index i) { return token(out, start + i, op.value_width); });
   });
@@ -98,7 +104,8 @@ void run(const WindowAttention& op, Context& context) {
   const Index d = op.width, channels = op.heads * d, pool = op.pool;
   const Index across = ceil_div(op.columns, op.window_columns);
   const Index windows = ceil_div(op.rows, op.window_rows) * across;
-  const Index most = min(op.window_rows, op.rows) * min(op.window_columns, op.columns) / pool / pool;
+  const Index most =
+      min(op.window_rows, op.rows) * min(op.window_columns, op.columns) / pool / pool;
   const Index groups = op.items * windows * op.heads, block = query_block(context, groups, most);
   const Index blocks = ceil_div(most, block);
   context.parallel_for(groups * blocks, [&](Index task, Scratch& scratch) {
@@ -114,6 +121,11 @@ void run(const WindowAttention& op, Context& context) {
     auto token = [&](Index y, Index x) {
       return map + ((top + y) * op.columns + left + x) * 3 * channels;
     };
+    for (Index y = 0; y < rows && rows * columns <= kKeyTile; ++y) {
+      for (Index x = 0; x < columns; ++x) {
+        for (Index part = 0; part < 3; ++part) prefetch(token(y, x) + part * channels, d);
+      }
+    }
     float* spare = scratch.take(padded(d));
     auto query = [&](Index i, float* pooled) {
       const Index y = (start + i) / line * pool, x = (start + i) % line * pool;
@@ -134,7 +146,12 @@ void run(const WindowAttention& op, Context& context) {
         flash.set_key(j, q + channels, q + 2 * channels);
         if (++x == columns) x = 0, ++y;
       }
-      flash.attend(count, [&](Index, Index width, Tile scores) {
+      // The next tile's keys, where they lie evenly: in a window as wide as the map.
+      const Index ahead = columns == op.columns ? min(kKeyTile, inside - key - count) : 0;
+      auto upcoming = [&](Index part) {
+        return Upcoming{token(y, x) + part * channels, 3 * channels, ahead, d};
+      };
+      flash.attend(count, upcoming(1), upcoming(2), [&](Index, Index width, Tile scores) {
         for (Index i = 0; i < width && key + count > inside; i += kLanes) {
           add_term(scores[count - 1] + i, splat(__builtin_logf(static_cast<float>(outside))));
         }

@@ -64,16 +64,17 @@ class Flash {
   // Attends to the first `keys` slots. `adjust(first, count, scores)` may change the scores of the
   // `count` queries from `first`: that of slot j and query `first + i` is `scores[j][i]`.
   template <class Adjust>
-  void attend(Index keys, const Adjust& adjust) {
+  void attend(Index keys, Upcoming next_keys, Upcoming next_values, const Adjust& adjust) {
     const Tile scores{scores_, kTileColumns};
     for (Index first = 0; first < queries_; first += kTileColumns) {
       const Index count = min(kTileColumns, queries_ - first);
-      multiply_panel(keys_.left(), q_ + first * padded(width_), keys, count, width_, scores, false);
+      multiply_panel(keys_.left(), q_ + first * padded(width_), keys, count, width_, scores, false,
+                     next_keys);
       adjust(first, count, scores);
       float* out = out_ + first * padded(value_width_);
       for (Index i = 0; i < count; i += kLanes) weigh(keys, first + i, scores_ + i, out + i);
       multiply_panel({values_.data, values_.stride, true}, scores_, value_width_, count, keys,
-                     {out, kTileColumns}, true);
+                     {out, kTileColumns}, true, next_values);
     }
   }
 
@@ -105,20 +106,30 @@ class Flash {
   // Turns one vector of queries' scores into weights, and rescales what they have summed so far.
   void weigh(Index keys, Index query, float* scores, float* out) {
     const Vec before = load(peaks_ + query);
-    Vec peak = before, other = before;
-    for (Index j = 0; j < keys; j += 2) {
-      peak = larger(load(scores + j * kTileColumns), peak);
-      other = larger(load(scores + min(j + 1, keys - 1) * kTileColumns), other);
+    Vec peaks[kInterleave];
+    JAXOPS_EACH(i, kInterleave) peaks[i] = before;
+    const Index whole = keys / kInterleave * kInterleave;
+    auto at = [&](Index j) { return scores + j * kTileColumns; };
+    for (Index j = 0; j < whole; j += kInterleave) {
+      JAXOPS_EACH(i, kInterleave) peaks[i] = larger(load(at(j + i)), peaks[i]);
     }
-    peak = larger(peak, other);
+    Vec peak = before;
+    JAXOPS_EACH(i, kInterleave) peak = larger(peaks[i], peak);
+    for (Index j = whole; j < keys; ++j) peak = larger(load(at(j)), peak);
+
     // While all of a query's keys are masked, its weights must be 0 and not exp(-inf + inf).
     const Vec shift = peak == -kInfinity ? Vec{} : peak;
     Vec total{};
-#pragma GCC unroll 4
-    for (Index j = 0; j < keys; ++j) {
-      const Vec weight = exp_negative(load(scores + j * kTileColumns) - shift);
-      store(scores + j * kTileColumns, weight);
-      total += weight;
+    for (Index j = 0; j < whole; j += kInterleave) {
+      Vec weights[kInterleave];
+      JAXOPS_EACH(i, kInterleave) weights[i] = load(at(j + i)) - shift;
+      exp_negative(weights);
+      JAXOPS_EACH(i, kInterleave) store(at(j + i), weights[i]);
+      JAXOPS_EACH(i, kInterleave) total += weights[i];
+    }
+    for (Index j = whole; j < keys; ++j) {
+      store(at(j), exp_negative(load(at(j)) - shift));
+      total += load(at(j));
     }
     const Vec decay = exp_negative(before - shift);
     store(peaks_ + query, peak);

@@ -2,7 +2,8 @@
 //
 // What:   linear  out = activation(norm(x) W + b) + residual
 //         mlp     out = activation(norm(x) W1 + b1) W2 + b2 + residual
-// Tiling: a task is up to 384 rows that share their weights. The norm is applied while the rows
+// Tiling: a task is some hundreds of rows that share their weights. The norm is applied while the
+// rows
 //         are staged, and bias, activation and residual while the product is still in L1. The
 //         hidden layer exists only as kBlockDepth columns of one task's rows.
 #include "ffi/cpu/layer.h"
@@ -49,6 +50,7 @@ void run(const Mlp& op, Context& context) {
     const Part part = parts[task];
     const Index item = part.first, rows = part.count;
     const Left x = stage_rows(op, part, scratch);
+    const Right up{op.weight1[item], op.hidden}, down{op.weight2[item], op.outputs};
     Gemm gemm(scratch);
     const Tile hidden = take_tile(rows, min(op.hidden, kBlockDepth), scratch);
     const Tile sums = take_tile(rows, op.outputs, scratch);
@@ -58,15 +60,18 @@ void run(const Mlp& op, Context& context) {
 
     for (Index first = 0; first < max(op.hidden, 1); first += kBlockDepth) {
       const Index width = min(kBlockDepth, op.hidden - first);
-      gemm.multiply(x, {op.weight1[item] + first, op.hidden}, rows, width, op.inputs, hidden, false,
+      const Index next = first + width;
+      gemm.expect(down.from(first, 0), op.outputs, width);
+      gemm.multiply(x, up.from(0, first), rows, width, op.inputs, hidden, false,
                     [&](Index, Index column, Index count, float* values) {
                       finish_row(values, count, bias1 + first + column, op.activation, {},
                                  pointer_to(values), nullptr);
                     });
-      gemm.multiply(hidden.left(), {op.weight2[item] + first * op.outputs, op.outputs}, rows,
-                    op.outputs, width, sums, first > 0,
+      gemm.expect(up.from(0, next), op.hidden - next, op.inputs);
+      if (next >= op.hidden) gemm.expect_epilogue(op.out[item], op.residual[item], op.outputs);
+      gemm.multiply(hidden.left(), down.from(first, 0), rows, op.outputs, width, sums, first > 0,
                     [&](Index r, Index column, Index count, float* values) {
-                      if (first + width < op.hidden) return;
+                      if (next < op.hidden) return;
                       finish_row(values, count, bias2 + column, Activation::kNone,
                                  op.residual[item + r] + column, op.out[item + r] + column, spare);
                     });

@@ -105,13 +105,13 @@ void weight_gradients(const LinearBackward& op, const Chunk& chunk, Context& con
     }
     const Index row = task / across * kWeightRows, rows = min(kWeightRows, k - row);
     const Index column = task % across * kWeightColumns, columns = min(kWeightColumns, n - column);
-    Gemm(scratch).multiply(
-        {chunk.u.data + row, chunk.u.stride, true},
-        {pointer_to(chunk.dz.data + column), chunk.dz.stride}, rows, columns, chunk.count,
-        take_tile(rows, columns, scratch), false,
-        [&](Index r, Index first, Index count, float* values) {
-          add_row(values, count, op.d_weight[item] + ((row + r) * n + column + first));
-        });
+    Gemm(scratch).multiply({chunk.u.data + row, chunk.u.stride, true},
+                           {pointer_to(chunk.dz.data + column), chunk.dz.stride}, rows, columns,
+                           chunk.count, take_tile(rows, columns, scratch), false,
+                           [&](Index r, Index first, Index count, float* values) {
+                             add_row(values, count,
+                                     op.d_weight[item] + ((row + r) * n + column + first));
+                           });
   });
 }
 
