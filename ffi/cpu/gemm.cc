@@ -3,38 +3,35 @@
 namespace jaxops::JAXOPS_VARIANT {
 namespace {
 
+// What a tile does with the values already in `out`. Resuming continues their sum term by term.
+enum class Mode { kOverwrite, kAdd, kResume };
+
 template <int kRows, int kVectors, bool kTransposed>
-void micro_kernel(const float* a, Index stride, const float* b, Index depth, Tile out,
-                  bool accumulate) {
+void micro_kernel(const float* a, Index a_stride, const float* b, Index b_stride, Index depth,
+                  const Tile& tile, Mode mode) {
+  const Tile out = tile;
   Vec sums[kRows][kVectors];
-  JAXOPS_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    JAXOPS_UNROLL
-    for (int v = 0; v < kVectors; ++v) sums[r][v] = Vec{};
+  JAXOPS_EACH(r, kRows) {
+    JAXOPS_EACH(v, kVectors) sums[r][v] = mode == Mode::kResume ? load(out[r] + v * kLanes) : Vec{};
   }
 #pragma GCC unroll 4
-  for (Index k = 0; k < depth; ++k) {
+  for (Index k = 0; k < depth; ++k, b += b_stride) {
     Vec right[kVectors];
-    JAXOPS_UNROLL
-    for (int v = 0; v < kVectors; ++v) right[v] = load(b + k * kTileColumns + v * kLanes);
-    JAXOPS_UNROLL
-    for (int r = 0; r < kRows; ++r) {
-      const Vec left = splat(kTransposed ? a[k * stride + r] : a[r * stride + k]);
-      JAXOPS_UNROLL
-      for (int v = 0; v < kVectors; ++v) sums[r][v] += left * right[v];
+    JAXOPS_EACH(v, kVectors) right[v] = load(b + v * kLanes);
+    JAXOPS_EACH(r, kRows) {
+      const Vec left = splat(kTransposed ? a[k * a_stride + r] : a[r * a_stride + k]);
+      JAXOPS_EACH(v, kVectors) sums[r][v] += left * right[v];
     }
   }
-  JAXOPS_UNROLL
-  for (int r = 0; r < kRows; ++r) {
-    JAXOPS_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
+  JAXOPS_EACH(r, kRows) {
+    JAXOPS_EACH(v, kVectors) {
       float* address = out[r] + v * kLanes;
-      store(address, accumulate ? load(address) + sums[r][v] : sums[r][v]);
+      store(address, mode == Mode::kAdd ? load(address) + sums[r][v] : sums[r][v]);
     }
   }
 }
 
-using MicroKernel = void (*)(const float*, Index, const float*, Index, Tile, bool);
+using MicroKernel = decltype(&micro_kernel<1, 1, false>);
 
 template <int... I>
 JAXOPS_INLINE MicroKernel pick(Index index, std::integer_sequence<int, I...>) {
@@ -43,12 +40,13 @@ JAXOPS_INLINE MicroKernel pick(Index index, std::integer_sequence<int, I...>) {
   return kKernels[index];
 }
 
-// One tile of at most kTileRows by kTileColumns, whose left rows start at `row`.
-JAXOPS_INLINE void multiply_tile(Left a, Index row, const float* panel, Index rows, Index columns,
-                                 Index depth, Tile out, bool accumulate) {
-  const Index index = ((rows - 1) * kTileVectors + (columns - 1) / kLanes) * 2 + a.transposed;
+// The first tile of a product of `rows` by `columns`.
+JAXOPS_INLINE void multiply_tile(Left a, const float* b, Index b_stride, Index rows, Index columns,
+                                 Index depth, Tile out, Mode mode) {
+  const Index vectors = ceil_div(min(columns, kTileColumns), kLanes);
+  const Index index = ((min(rows, kTileRows) - 1) * kTileVectors + vectors - 1) * 2 + a.transposed;
   pick(index, std::make_integer_sequence<int, kTileRows * kTileVectors * 2>{})(
-      a.data + (a.transposed ? row : row * a.stride), a.stride, panel, depth, out, accumulate);
+      a.data, a.stride, b, b_stride, depth, out, mode);
 }
 
 // How far apart a block's panels lie. The odd row keeps them out of each other's cache sets.
@@ -65,8 +63,8 @@ void multiply_panel(Left a, const float* panel, Index rows, Index columns, Index
                     bool accumulate, Upcoming& upcoming) {
   for (Index row = 0; row < rows; row += kTileRows) {
     upcoming.fetch(1);
-    multiply_tile(a, row, panel, min(kTileRows, rows - row), columns, depth, {out[row], out.stride},
-                  accumulate);
+    multiply_tile(a.from(row, 0), panel, kTileColumns, rows - row, columns, depth, out.from(row, 0),
+                  accumulate ? Mode::kAdd : Mode::kOverwrite);
   }
 }
 
@@ -88,9 +86,8 @@ void Gemm::pack(Right b, Index columns, Index depth) {
     const float* row = read_row(b.data + k * b.stride, columns, spare_);
     float* to = block_ + k * kTileColumns;
     for (Index j = 0; j < whole; j += kTileColumns) {
-      JAXOPS_UNROLL
-      for (int v = 0; v < kTileColumns; v += kLanes) {
-        store(to + j * spacing + v, load(row + j + v));
+      JAXOPS_EACH(v, kTileVectors) {
+        store(to + j * spacing + v * kLanes, load(row + j + v * kLanes));
       }
     }
     for (Index j = whole; j < columns; j += kLanes) {
@@ -103,49 +100,80 @@ void Gemm::expect(Right b, Index columns, Index depth) {
   expected_ = first_block(b, columns, depth);
 }
 
-void Gemm::expect_epilogue(Pointer written, Pointer read, Index stride) {
-  written_ = {written, stride};
-  read_ = {read, stride};
+void Gemm::expect_epilogue(Rows written, Rows read) {
+  written_ = written;
+  read_ = read;
+}
+
+// Reads `b` where it lies, along its rows, a few at a time. Packing would cost more than it saves.
+void Gemm::run_unpacked(Left a, Right b, Index rows, Index columns, Index depth, Tile out,
+                        bool accumulate) {
+  constexpr Index kStep = 8;  // As many rows as the hardware prefetchers follow with ease.
+  const Tile sums{block_, tile_stride(columns)};
+  for (Index start = 0; start < depth; start += kBlockDepth) {
+    for (Index k = start; k < min(depth, start + kBlockDepth); k += kStep) {
+      for (Index j = 0; j < columns; j += kTileColumns) {
+        for (Index row = 0; row < rows; row += kTileRows) {
+          multiply_tile(a.from(row, k), floats(b.from(k, j).data), b.stride, rows - row,
+                        columns - j, min(kStep, depth - k), sums.from(row, j),
+                        k > start ? Mode::kResume : Mode::kOverwrite);
+        }
+      }
+    }
+    for (Index r = 0; r < rows; ++r) {
+      for (Index j = 0; j < columns; j += kLanes) {
+        const Vec sum = load(sums[r] + j);
+        store(out[r] + j, accumulate || start > 0 ? load(out[r] + j) + sum : sum);
+      }
+    }
+  }
 }
 
 void Gemm::run(Left a, Right b, Index rows, Index columns, Index depth, Tile out, bool accumulate,
-               const void* closure, Callback epilogue) {
+               Epilogue epilogue) {
+  if (rows <= kUnpackedRows && columns <= kUnpackedColumns && !b.transposed &&
+      is_padded_row(b.data, columns) && depth > 0) {
+    run_unpacked(a, b, rows, columns, depth, out, accumulate);
+    epilogue({0, rows, 0, columns, out});
+  } else {
+    run_packed(a, b, rows, columns, depth, out, accumulate, epilogue);
+  }
+  expected_ = {};
+  written_ = read_ = {};
+}
+
+void Gemm::run_packed(Left a, Right b, Index rows, Index columns, Index depth, Tile out,
+                      bool accumulate, Epilogue epilogue) {
   const Index block_width = block_columns(depth);
   for (Index first = 0; first < columns; first += block_width) {
-    const Index width = min(block_width, columns - first);
+    const Index width = min(block_width, columns - first), after = first + width;
+    const Index panels = ceil_div(width, kTileColumns), strip_pace = ceil_div(kTileRows, panels);
     // An empty sum still takes one pass, which writes its zeros.
     for (Index k = 0; k < max(depth, 1); k += kBlockDepth) {
-      const Index terms = min(kBlockDepth, depth - k), after = first + width;
+      const Index terms = min(kBlockDepth, depth - k), left = depth - k - terms;
       pack(b.from(k, first), width, terms);
-      Upcoming next = k + terms < depth
-                          ? first_block(b.from(k + terms, first), width, depth - k - terms)
-                      : after < columns ? first_block(b.from(0, after), columns - after, depth)
-                                        : expected_;
-      const Index panels = ceil_div(width, kTileColumns), strip_pace = ceil_div(kTileRows, panels);
+
+      Upcoming next = expected_;
+      if (after < columns) next = first_block(b.from(0, after), columns - after, depth);
+      if (left > 0) next = first_block(b.from(k + terms, first), width, left);
       const Index pace = ceil_div(next.rows, ceil_div(rows, kTileRows) * panels);
-      const bool is_last = k + terms == depth;
-      const Left block{a.data + (a.transposed ? k * a.stride : k), a.stride, a.transposed};
+
       for (Index row = 0; row < rows; row += kTileRows) {
-        const Index height = min(kTileRows, rows - row);
-        Upcoming written{written_.from(row, first).data, written_.stride, is_last * height, width};
-        Upcoming read{read_.from(row, first).data, read_.stride, is_last * height, width};
+        const Index finished = left > 0 ? 0 : min(kTileRows, rows - row);
+        Upcoming written{written_[row] + first, written_.stride, finished, width};
+        Upcoming read{read_[row] + first, read_.stride, finished, width};
         for (Index j = 0; j < width; j += kTileColumns) {
           next.fetch(pace);
           read.fetch(strip_pace);
           written.fetch(strip_pace);
-          multiply_tile(block, row, block_ + j * panel_rows(terms), height,
-                        min(kTileColumns, width - j), terms, {out[row] + first + j, out.stride},
-                        accumulate || k > 0);
+          multiply_tile(a.from(row, k), block_ + j * panel_rows(terms), kTileColumns, rows - row,
+                        width - j, terms, out.from(row, first + j),
+                        accumulate || k > 0 ? Mode::kAdd : Mode::kOverwrite);
         }
-        if (epilogue == nullptr || !is_last) continue;
-        for (Index r = row; r < row + height; ++r) {
-          epilogue(closure, r, first, width, out[r] + first);
-        }
+        if (finished > 0) epilogue({row, finished, first, width, out.from(row, first)});
       }
     }
   }
-  expected_ = {};
-  written_ = read_ = {};
 }
 
 }  // namespace jaxops::JAXOPS_VARIANT

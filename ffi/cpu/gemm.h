@@ -16,11 +16,24 @@ namespace jaxops::JAXOPS_VARIANT {
 constexpr Index kBlockDepth = 384;         // A strip of the left operand is 9 KiB.
 constexpr Index kBlockFloats = 384 * 128;  // 192 KiB: fits the smallest common L2.
 
+// A product this small in rows and columns reads an f32 right operand in place.
+constexpr Index kUnpackedRows = 2 * kTileRows, kUnpackedColumns = 2048;
+static_assert(kUnpackedRows * (kUnpackedColumns + 16) <= kBlockFloats);
+
 // Element (i, j) is at `i * stride + j`, or at `j * stride + i` if transposed.
 struct Left {
   const float* data;
   Index stride;
-  bool transposed = false;
+  bool transposed;
+
+  JAXOPS_INLINE Left(const float* data_, Index stride_, bool transposed_ = false)
+      : data(data_), stride(stride_), transposed(transposed_) {}
+  JAXOPS_INLINE Left(Tile tile) : Left(tile.data, tile.stride) {}
+
+  JAXOPS_INLINE Left from(Index row, Index column) const {
+    return {data + (transposed ? column * stride + row : row * stride + column), stride,
+            transposed};
+  }
 };
 
 struct Right {
@@ -32,15 +45,6 @@ struct Right {
     return {data + (transposed ? column * stride + row : row * stride + column), stride,
             transposed};
   }
-};
-
-// An f32 matrix of padded rows.
-struct Tile {
-  float* data;
-  Index stride;
-
-  JAXOPS_INLINE float* operator[](Index row) const { return data + row * stride; }
-  JAXOPS_INLINE Left left() const { return {data, stride}; }
 };
 
 // Rows an odd number of cache lines apart, so that a column does not fall into one cache set.
@@ -90,41 +94,59 @@ JAXOPS_INLINE void pack_transposed(const Row& row, Index columns, Index depth, f
   }
 }
 
+// A few finished rows of a product, or a range of their columns.
+struct Strip {
+  Index row, rows, column, columns;
+  Tile values;
+};
+
 class Gemm {
  public:
   explicit Gemm(Scratch& scratch);
 
-  // Hints for the next product to prefetch: the right operand of the one after it, and the first
-  // rows of the two matrices that its epilogue writes and reads. A wrong hint only wastes time.
+  // What the next product should prefetch: the right operand of the one after it, and the rows that
+  // its epilogue writes and reads.
   void expect(Right b, Index columns, Index depth);
-  void expect_epilogue(Pointer written, Pointer read, Index stride);
+  void expect_epilogue(Rows written, Rows read);
 
   // out (+)= a[rows, depth] * b[depth, columns].
   void multiply(Left a, Right b, Index rows, Index columns, Index depth, Tile out,
                 bool accumulate = false) {
-    run(a, b, rows, columns, depth, out, accumulate, nullptr, nullptr);
+    run(a, b, rows, columns, depth, out, accumulate, {});
   }
 
-  // The same, calling `epilogue(row, first_column, columns, values)` once for each part of each
-  // row, as soon as it is complete and while it is in L1. `values` is a padded row inside `out`.
-  template <class Epilogue>
+  // The same, calling `epilogue(strip)` once for each Strip of `out`, as soon as it is complete and
+  // while it is in L1.
+  template <class Function>
   void multiply(Left a, Right b, Index rows, Index columns, Index depth, Tile out, bool accumulate,
-                const Epilogue& epilogue) {
-    run(a, b, rows, columns, depth, out, accumulate, &epilogue,
-        [](const void* closure, Index row, Index first, Index count, float* values) {
-          (*static_cast<const Epilogue*>(closure))(row, first, count, values);
-        });
+                const Function& epilogue) {
+    auto call = [](const void* closure, const Strip& strip) {
+      (*static_cast<const Function*>(closure))(strip);
+    };
+    run(a, b, rows, columns, depth, out, accumulate, {&epilogue, call});
   }
 
  private:
-  using Callback = void (*)(const void* closure, Index row, Index first, Index count, float*);
+  struct Epilogue {
+    const void* closure;
+    void (*call)(const void* closure, const Strip& strip);
+
+    JAXOPS_INLINE void operator()(const Strip& strip) const {
+      if (call) call(closure, strip);
+    }
+  };
+
   void run(Left a, Right b, Index rows, Index columns, Index depth, Tile out, bool accumulate,
-           const void* closure, Callback epilogue);
+           Epilogue epilogue);
+  void run_packed(Left a, Right b, Index rows, Index columns, Index depth, Tile out,
+                  bool accumulate, Epilogue epilogue);
+  void run_unpacked(Left a, Right b, Index rows, Index columns, Index depth, Tile out,
+                    bool accumulate);
   void pack(Right b, Index columns, Index depth);
 
   float *block_, *spare_;
   Upcoming expected_{};
-  Right written_{}, read_{};
+  Rows written_{}, read_{};
 };
 
 }  // namespace jaxops::JAXOPS_VARIANT

@@ -12,7 +12,7 @@ struct Part {
 
 // Cuts `total` rows, in runs of `run` that share weights, into about equal tasks.
 //
-// Each task packs the weights anew, so tall tasks are cheaper: at kMostRows packing is 1 to 2% of
+// Each task packs the weights anew, so tall tasks are cheaper: at kMostRows packing is about 1% of
 // the work. Tasks get shorter to keep `row_floats` per row within kTileFloats, and to give every
 // thread the same number. Where that would make them too short, columns are split instead.
 class Partition {
@@ -52,28 +52,31 @@ class Partition {
   Index run_, runs_, columns_, width_, height_, down_, across_;
 };
 
-// out(r) = activation(a[r] * weight + bias) + residual(r), for `columns` columns. `residual` and
-// `out` map a row's number to a Pointer; most such rows lie as far apart as those of `weight`.
-template <class Residual, class Out>
-void dense_layer(Left a, Right weight, Pointer bias, Activation activation, Index rows,
-                 Index columns, Index depth, const Residual& residual, const Out& out,
-                 Scratch& scratch) {
-  const Index most = min(columns, block_columns(depth));
+// Finishes a strip of a product that `bias`, `residual` and `out` span.
+JAXOPS_INLINE void finish_strip(const Strip& strip, const float* bias, Activation activation,
+                                Rows residual, Rows out, float* spare) {
+  finish_rows(strip.values, strip.rows, strip.columns, bias + strip.column, activation,
+              {residual[strip.row] + strip.column, residual.stride},
+              {out[strip.row] + strip.column, out.stride}, spare);
+}
+
+// out = activation(a[rows, depth] * weight[depth, columns] + bias) + residual.
+inline void dense_layer(Left a, Right weight, Pointer bias, Activation activation, Index rows,
+                        Index columns, Index depth, Rows residual, Rows out, Scratch& scratch) {
+  const Index most = min(columns, rows <= kUnpackedRows ? kUnpackedColumns : block_columns(depth));
   Gemm gemm(scratch);
   const Tile sums = take_tile(rows, most, scratch);
   float *shift = scratch.take(padded(most)), *spare = scratch.take(padded(most));
   for (Index first = 0; first < columns; first += most) {
-    const Index width = min(most, columns - first);
+    const Index width = min(most, columns - first), next = first + width;
+    const Rows added{residual.first + first, residual.stride},
+        result{out.first + first, out.stride};
     load_row(bias + first, width, shift);
-    if (const Index next = first + width; next < columns) {
-      gemm.expect(weight.from(0, next), columns - next, depth);
-    }
-    gemm.expect_epilogue(out(0) + first, residual(0) + first, weight.stride);
-    gemm.multiply(a, weight.from(0, first), rows, width, depth, sums, false,
-                  [&](Index r, Index, Index, float* values) {
-                    finish_row(values, width, shift, activation, residual(r) + first,
-                               out(r) + first, spare);
-                  });
+    gemm.expect(weight.from(0, next), columns - next, depth);
+    gemm.expect_epilogue(result, added);
+    gemm.multiply(
+        a, weight.from(0, first), rows, width, depth, sums, false,
+        [&](const Strip& strip) { finish_strip(strip, shift, activation, added, result, spare); });
   }
 }
 

@@ -6,8 +6,6 @@
 
 #include "ffi/cpu/simd.h"
 
-#define JAXOPS_EACH(i, n) JAXOPS_UNROLL for (int i = 0; i < n; ++i)
-
 namespace jaxops::JAXOPS_VARIANT {
 
 constexpr int kInterleave = 4;  // The N that hot loops use.
@@ -16,7 +14,9 @@ constexpr int kInterleave = 4;  // The N that hot loops use.
 template <int N, int kTerms>
 JAXOPS_INLINE void polynomial(const float (&coefficients)[kTerms], const Vec (&x)[N], Vec (&y)[N]) {
   JAXOPS_EACH(i, N) y[i] = splat(coefficients[0]);
-  JAXOPS_EACH(term, kTerms - 1) { JAXOPS_EACH(i, N) y[i] = y[i] * x[i] + coefficients[term + 1]; }
+  JAXOPS_EACH(term, kTerms - 1) {
+    JAXOPS_EACH(i, N) y[i] = y[i] * x[i] + coefficients[term + 1];
+  }
 }
 
 // 2^x for x <= 0, within 3e-7 relative. Exactly 0 below -126.5, so for -inf too.

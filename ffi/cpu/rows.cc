@@ -62,6 +62,17 @@ JAXOPS_INLINE void finish(const float* row, Index n, const float* bias, const fl
   if constexpr (N > 1) finish<kActivation, 1>(row, n, bias, residual, out, i);
 }
 
+template <Activation kActivation>
+void finish_each(Tile values, Index rows, Index n, const float* bias, Rows residual, Rows out,
+                 float* spare) {
+  for (Index r = 0; r < rows; ++r) {
+    const float* added = residual.first ? read_row(residual[r], n, spare) : nullptr;
+    float* result = row_for(out[r], n, values[r]);
+    finish<kActivation>(values[r], n, bias, added, result);
+    write_row(result, n, out[r]);
+  }
+}
+
 }  // namespace
 
 void copy(Pointer from, Index n, Pointer to) {
@@ -124,20 +135,12 @@ void Norm::apply(Pointer x, float* out) const {
   affine(out, out);
 }
 
-void finish_row(float* row, Index n, const float* bias, Activation activation, Pointer residual,
-                Pointer out, float* spare) {
-  const float* added = residual ? read_row(residual, n, spare) : nullptr;
-  float* result = row_for(out, n, row);
-  if (activation == Activation::kGelu) {
-    finish<Activation::kGelu>(row, n, bias, added, result);
-  } else if (activation == Activation::kRelu) {
-    finish<Activation::kRelu>(row, n, bias, added, result);
-  } else if (activation == Activation::kSilu) {
-    finish<Activation::kSilu>(row, n, bias, added, result);
-  } else {
-    finish<Activation::kNone>(row, n, bias, added, result);
-  }
-  write_row(result, n, out);
+void finish_rows(Tile values, Index rows, Index n, const float* bias, Activation activation,
+                 Rows residual, Rows out, float* spare) {
+  static constexpr decltype(&finish_each<Activation::kNone>) kByActivation[] = {
+      finish_each<Activation::kNone>, finish_each<Activation::kGelu>,
+      finish_each<Activation::kRelu>, finish_each<Activation::kSilu>};
+  kByActivation[static_cast<int>(activation)](values, rows, n, bias, residual, out, spare);
 }
 
 }  // namespace jaxops::JAXOPS_VARIANT

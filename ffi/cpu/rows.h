@@ -9,6 +9,23 @@
 
 namespace jaxops::JAXOPS_VARIANT {
 
+// An f32 matrix of padded rows.
+struct Tile {
+  float* data;
+  Index stride;
+
+  JAXOPS_INLINE float* operator[](Index row) const { return data + row * stride; }
+  JAXOPS_INLINE Tile from(Index row, Index column) const { return {(*this)[row] + column, stride}; }
+};
+
+// Evenly spaced rows of a buffer.
+struct Rows {
+  Pointer first;
+  Index stride;
+
+  JAXOPS_INLINE Pointer operator[](Index row) const { return first + row * stride; }
+};
+
 // Copies exactly `n` elements, converting if the types differ. A null source gives zeros.
 void copy(Pointer from, Index n, Pointer to);
 
@@ -81,6 +98,7 @@ class Norm {
 
   JAXOPS_INLINE explicit operator bool() const { return scale_ != nullptr; }
   JAXOPS_INLINE const float* scale() const { return scale_; }
+  JAXOPS_INLINE const float* bias() const { return bias_; }
 
   // Writes the padded row `(x - mean) / deviation` and returns `1 / deviation`.
   float standardize(Pointer x, float* out) const;
@@ -95,9 +113,17 @@ class Norm {
   float eps_;
 };
 
-// out = activation(row + bias) + residual. `row` and `bias` are padded rows, and `row` is
-// overwritten unless `out` is one too. `bias` and `residual` may be null. `spare` is a padded row.
-void finish_row(float* row, Index n, const float* bias, Activation activation, Pointer residual,
-                Pointer out, float* spare);
+// out = activation(values + bias) + residual, for `rows` rows of `n`. `values` may be overwritten.
+// `bias` is a padded row or null. `residual` may be null, and otherwise needs the padded row
+// `spare`.
+void finish_rows(Tile values, Index rows, Index n, const float* bias, Activation activation,
+                 Rows residual, Rows out, float* spare);
+
+// values = activation(values + bias).
+JAXOPS_INLINE void activate_rows(Tile values, Index rows, Index n, const float* bias,
+                                 Activation activation) {
+  finish_rows(values, rows, padded(n), bias, activation, {},
+              {pointer_to(values.data), values.stride}, nullptr);
+}
 
 }  // namespace jaxops::JAXOPS_VARIANT

@@ -15,7 +15,8 @@
 #include <arm_neon.h>
 #endif
 
-#define JAXOPS_UNROLL _Pragma("GCC unroll 16")
+// A loop that is always unrolled, so that the arrays it indexes can live in registers.
+#define JAXOPS_EACH(i, n) _Pragma("GCC unroll 16") for (int i = 0; i < n; ++i)
 
 namespace jaxops::JAXOPS_VARIANT {
 
@@ -124,8 +125,7 @@ JAXOPS_INLINE float largest_of(Vec v) {
 // Swaps the off-diagonal blocks of side `kSide`, then those of half that side, and so on.
 template <int kSide, int... I>
 JAXOPS_INLINE void transpose(Vec (&rows)[kLanes], std::integer_sequence<int, I...> lanes) {
-  JAXOPS_UNROLL
-  for (int r = 0; r < kLanes; ++r) {
+  JAXOPS_EACH(r, kLanes) {
     if (r & kSide) continue;
     const Vec a = rows[r], b = rows[r | kSide];
     rows[r] = shuffle<(I & kSide ? kLanes + I - kSide : I)...>(a, b);
@@ -137,11 +137,9 @@ JAXOPS_INLINE void transpose(Vec (&rows)[kLanes], std::integer_sequence<int, I..
 // Transposes one square of kLanes by kLanes floats.
 JAXOPS_INLINE void transpose(const float* from, Index from_stride, float* to, Index to_stride) {
   Vec rows[kLanes];
-  JAXOPS_UNROLL
-  for (int r = 0; r < kLanes; ++r) rows[r] = load(from + r * from_stride);
+  JAXOPS_EACH(r, kLanes) rows[r] = load(from + r * from_stride);
   transpose<kLanes / 2>(rows, Lanes{});
-  JAXOPS_UNROLL
-  for (int r = 0; r < kLanes; ++r) store(to + r * to_stride, rows[r]);
+  JAXOPS_EACH(r, kLanes) store(to + r * to_stride, rows[r]);
 }
 
 JAXOPS_INLINE Vec from_bf16(Halves h) { return (Vec)(__builtin_convertvector(h, Bits) << 16); }

@@ -11,15 +11,19 @@ from jax.interpreters import mlir
 
 from jaxops._core import library, partitioning
 from jaxops._core.placement import Placement
-from jaxops._core.plan import Declaration, Plan
+from jaxops._core.plan import Plan
 
 PLATFORMS = ("cpu",)  # Those with a library. Every other takes the reference.
 
 
-def uses_kernel(op: Declaration, kernel: str, platform: str, *, strict: bool) -> bool:
-    if not strict and platform in op.prefer_reference:
+def _uses_kernel(plan: Plan, kernel: str, platform: str, avals: Sequence[Any]) -> bool:
+    if plan.role == "tangent":
         return False
-    return library.has_kernel(kernel, platform, required=strict)
+    preference = None if plan.strict else plan.op.prefer_reference.get(platform)
+    inputs = dict(zip(plan.names, avals, strict=False))
+    if preference and (preference.when is None or preference.when(**inputs)):
+        return False
+    return library.has_kernel(kernel, platform, required=plan.strict)
 
 
 def lower(
@@ -27,7 +31,7 @@ def lower(
 ) -> Sequence[Any]:
     kernel = plan.op.name + "_backward" * (plan.role == "backward")
     platform = platform or "/".join(ctx.platforms or ctx.module_context.platforms)
-    if plan.role == "tangent" or not uses_kernel(plan.op, kernel, platform, strict=plan.strict):
+    if not _uses_kernel(plan, kernel, platform, ctx.avals_in):
         return mlir.lower_fun(plan.reference)(ctx, *values)
 
     placement = Placement(ctx.avals_in, plan.rank)

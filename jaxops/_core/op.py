@@ -11,7 +11,7 @@ from jax import Array
 
 from jaxops._core import primitives
 from jaxops._core.placement import align
-from jaxops._core.plan import Declaration, Plan
+from jaxops._core.plan import Declaration, Plan, Preference
 from jaxops._core.selection import Implementation, resolve
 from jaxops._core.signature import FLOAT_NAMES, Spec, describe, match
 
@@ -33,7 +33,7 @@ def define_op(
     masks: tuple[str, ...] = (),
     same_dtype: tuple[str, ...] = (),
     has_backward: bool = False,
-    prefer_reference: Mapping[str, str] | None = None,
+    prefer_reference: Mapping[str, Preference] | None = None,
 ) -> Callable[..., Array]:
     """Declares an op, and returns `call(*arrays, implementation, **options)`.
 
@@ -49,7 +49,7 @@ def define_op(
       masks: The inputs that are boolean. All others are floating-point.
       same_dtype: Inputs that must have one dtype.
       has_backward: Whether a kernel `<name>_backward` gives the gradients.
-      prefer_reference: For each platform where the default is the reference, the reason.
+      prefer_reference: The platforms where the default is the reference, although a kernel exists.
 
     Options are static ints, bools and floats, and reach the kernel as attributes.
     """

@@ -17,6 +17,14 @@ from jaxops._core.placement import Placement, expand
 from jaxops._core.signature import Shape, Spec
 
 
+@dataclass(frozen=True)
+class Preference:
+    """Why the default is the reference: always, or only `when(**inputs)` holds of their types."""
+
+    reason: str
+    when: Callable[..., bool] | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Declaration:
     """The arguments of `define_op`."""
@@ -30,7 +38,7 @@ class Declaration:
     masks: tuple[str, ...]
     same_dtype: tuple[str, ...]
     has_backward: bool
-    prefer_reference: Mapping[str, str]
+    prefer_reference: Mapping[str, Preference]
 
 
 @dataclass(frozen=True, repr=False)

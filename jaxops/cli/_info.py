@@ -25,9 +25,11 @@ def _kernel(op: Declaration, backend: str) -> str:
         return "reference (JAXOPS_IMPLEMENTATION)"
     if backend != "cpu" or op.name not in library.CPU.kernels:
         return f"{'none' if choice else 'reference'} (no {backend} kernel)"
-    if choice is None and backend in op.prefer_reference:
-        return f"reference ({op.prefer_reference[backend]})"
-    return "native, with a backward kernel" if op.has_backward else "native"
+    preference = None if choice else op.prefer_reference.get(backend)
+    if preference and preference.when is None:
+        return f"reference ({preference.reason})"
+    native = "native, with a backward kernel" if op.has_backward else "native"
+    return f"{native} (reference {preference.reason})" if preference else native
 
 
 def info(_: argparse.Namespace) -> None:

@@ -1,11 +1,13 @@
 """Dense layers, with the norm before and the activation and residual after fused in."""
 
+import math
 from typing import Any, TypeAlias
 
 from jaxtyping import Array, Float
 
 from jaxops._core import options
 from jaxops._core.op import define_op
+from jaxops._core.plan import Preference
 from jaxops._core.selection import Implementation
 from jaxops.ops._math import Activation, activate, activation_code, normalize, plus
 
@@ -39,6 +41,12 @@ def _mlp_reference(
     return plus(plus(hidden @ weight2, bias2), residual)
 
 
+def _is_tall_and_thin(x: Any, weight: Any, **others: Any) -> bool:
+    """Where the kernel's cost per row outweighs the row's few products."""
+    plain = x.dtype == weight.dtype == "float32" and "norm_scale" not in others
+    return plain and weight.shape[-1] < 16 and math.prod(x.shape[:-1]) >= 1024
+
+
 _FUSED = {"norm_scale": "k", "norm_bias": "k", "residual": "*#b n"}
 
 _linear = define_op(
@@ -48,6 +56,9 @@ _linear = define_op(
     optional=("bias", *_FUSED),
     reference=_linear_reference,
     has_backward=True,
+    prefer_reference={
+        "cpu": Preference("for many f32 rows and under 16 outputs", _is_tall_and_thin)
+    },
 )
 
 _mlp = define_op(

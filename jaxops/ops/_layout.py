@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 
 from jaxops._core import options
 from jaxops._core.op import as_array, define_op
+from jaxops._core.plan import Preference
 from jaxops._core.selection import Implementation
 from jaxops.ops._math import halved, partition, pool_cells, unpartition
 
@@ -49,13 +50,16 @@ def _upsample_add_reference(lateral: Array, coarse: Array) -> Array:
     return (lateral.reshape(y, 2, x, 2, c) + coarse[:, None, :, None]).reshape(lateral.shape)
 
 
+# These run at the speed of a copy either way.
+_FUSIBLE = {"cpu": Preference("as fast, and XLA can fuse it into its neighbours")}
+
 _add = define_op(
     "add",
     inputs={"a": "*b c", "b": "*b c"},
     output="*b c",
     same_dtype=("a", "b"),
     reference=lambda a, b: a + b,
-    prefer_reference={"cpu": "XLA fuses it into its neighbours"},
+    prefer_reference=_FUSIBLE,
 )
 
 _window_partition = define_op(
@@ -64,6 +68,7 @@ _window_partition = define_op(
     output="*b n s s c",
     derive=lambda sizes, side: {"n": _window_count(sizes["h"], sizes["w"], side), "s": side},
     reference=lambda x, side: partition(x, side, side),
+    prefer_reference=_FUSIBLE,
 )
 
 _window_unpartition = define_op(
@@ -72,6 +77,7 @@ _window_unpartition = define_op(
     output="*b h w c",
     derive=_unpartition_sizes,
     reference=unpartition,
+    prefer_reference=_FUSIBLE,
 )
 
 _max_pool2 = define_op(
@@ -89,6 +95,7 @@ _upsample_add = define_op(
     same_dtype=("lateral", "coarse"),
     derive=_upsample_add_sizes,
     reference=_upsample_add_reference,
+    prefer_reference=_FUSIBLE,
 )
 
 

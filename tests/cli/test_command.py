@@ -100,4 +100,5 @@ def test_info(capsys):
     assert run("info") == 0
     rows = {line[:20].strip(): line[20:] for line in capsys.readouterr().out.splitlines()}
     assert rows["CPU variant"].startswith(CPU.variant)
-    assert [op for op in ops.__all__ if not rows[op].startswith("native")] == ["add"]
+    left_to_xla = [op for op in ops.__all__ if not rows[op].startswith("native")]
+    assert left_to_xla == ["add", "upsample_add", "window_partition", "window_unpartition"]

@@ -87,7 +87,8 @@ def test_is_a_primitive_with_a_custom_call(case):
 
     assert f"jaxops_{case.op}[" in str(jax.make_jaxpr(case.using(None))(*case.inputs()))
     assert (count("native"), count("reference")) == (1, 0)
-    assert count(None) == ("cpu" not in registered_ops()[case.op].prefer_reference)
+    preference = registered_ops()[case.op].prefer_reference.get("cpu")
+    assert count(None) == (preference is None or preference.when is not None)
 
 
 DIGESTS = """

@@ -35,6 +35,8 @@ CASES = [
     linear("blocks", (397,), 401, 531, *ALL, activation="silu", eps=1e-3),
     linear("chunks", (3, 1100), 17, 19, "bias", activation="relu"),
     linear("few-rows", (2,), 800, 1300, "bias", "residual"),
+    linear("unpacked", (7,), 803, 4192, "bias", activation="gelu"),
+    linear("short-last-task", (110,), 790, 96, "residual"),
     linear("shared-residual", (5, 7), 16, 16, residual=normal(7, 16)),
     linear("no-rows", (0,), 5, 7, *ALL),
     linear("no-inputs", (3,), 0, 7, *ALL, activation="gelu"),
@@ -42,6 +44,7 @@ CASES = [
     mlp("fused", (8, 3), 5, 11, 7, norm=(normal(5), normal(5)), residual=normal(8, 3, 7)),
     mlp("blocks", (203,), 390, 790, 530, activation="relu"),
     mlp("bare", (154,), 32, 128, 32, biased=False, activation=None),
+    mlp("unpacked", (5,), 48, 800, 64),
     mlp("vector", (), 1, 1, 1),
     mlp("no-rows", (0,), 4, 5, 6),
     mlp("no-hidden", (3,), 4, 0, 6),
@@ -98,6 +101,12 @@ def test_per_example_gradients_are_one_call():
     each = jax.jit(jax.vmap(jax.grad(lambda w, row: native(row, w).sum()), (None, 0)))
     assert_close(each(weight, x), np.broadcast_to(x[:, :, None], (65, 32, 48)))
     assert custom_calls(each.lower(weight, x).compile().as_text(), "linear_backward") == 1
+
+
+@pytest.mark.parametrize(("outputs", "calls"), [(4, 0), (16, 1)])
+def test_the_default_leaves_tall_thin_products_to_xla(outputs, calls):
+    lowered = jax.jit(ops.linear).lower(np.ones((1024, 8), "f4"), np.ones((8, outputs), "f4"))
+    assert custom_calls(lowered.compile().as_text(), "linear") == calls
 
 
 def test_linear_transpose():

@@ -17,12 +17,16 @@ softmax = partial(Case, function=ops.softmax, oracle=oracles.softmax)
 CASES = [
     layer_norm("gelu", 8, 3, 7, gelu=True),
     layer_norm("wide", 65, 1152, eps=1e-5),
-    layer_norm("narrow", 9000, 4),
+    layer_norm("narrow", 9001, 4, gelu=True),
+    layer_norm("ragged", 45, 37, gelu=True),
+    layer_norm("wide-ragged", 5, 77, gelu=True),
     layer_norm("one", 1),
     layer_norm("no-rows", 0, 5),
     layer_norm("no-width", 3, 0),
     softmax("odd", x=normal(8, 3, 7)),
     softmax("long", x=normal(3, 28736, scale=4)),
+    softmax("narrow", x=normal(9001, 3)),
+    softmax("ragged", x=normal(45, 37)),
     softmax("one", x=normal(1)),
     softmax("no-rows", x=normal(0, 5)),
     softmax("no-width", x=normal(3, 0)),
@@ -38,20 +42,23 @@ def test_by_hand():
 
 @both
 @pytest.mark.kernel
-def test_layer_norm_far_from_zero(implementation):
-    x = (10_000 + np.random.default_rng(0).uniform(-1, 1, (5, 777))).astype("f4")
-    scale, bias = np.ones(777, "f4"), np.zeros(777, "f4")
+@pytest.mark.parametrize("width", [33, 777])
+def test_layer_norm_far_from_zero(implementation, width):
+    x = (10_000 + np.random.default_rng(0).uniform(-1, 1, (5, width))).astype("f4")
+    scale, bias = np.ones(width, "f4"), np.zeros(width, "f4")
     got = ops.layer_norm(x, scale, bias, implementation=implementation)
     assert_close(got, oracles.layer_norm(x.astype("f8"), scale, bias))
 
 
 @both
 @pytest.mark.kernel
-def test_softmax_extremes(implementation):
+@pytest.mark.parametrize("repeats", [1, 7, 23])
+def test_softmax_extremes(implementation, repeats):
     inf, nan = np.inf, np.nan
     x = np.array([[-inf] * 3, [0, -inf, 0], [3e38, -3e38, 0], [-1e4] * 3, [0, nan, 1]], "f4")
     want = [[nan] * 3, [0.5, 0, 0.5], [1, 0, 0], [1 / 3] * 3, [nan] * 3]
-    np.testing.assert_allclose(ops.softmax(x, implementation=implementation), want, rtol=1e-6)
+    got = ops.softmax(np.tile(x, repeats), implementation=implementation)
+    np.testing.assert_allclose(got, np.tile(want, repeats) / repeats, rtol=1e-6)
 
 
 @pytest.mark.kernel

@@ -68,7 +68,7 @@ class Flash {
     const Tile scores{scores_, kTileColumns};
     for (Index first = 0; first < queries_; first += kTileColumns) {
       const Index count = min(kTileColumns, queries_ - first);
-      multiply_panel(keys_.left(), q_ + first * padded(width_), keys, count, width_, scores, false,
+      multiply_panel(keys_, q_ + first * padded(width_), keys, count, width_, scores, false,
                      next_keys);
       adjust(first, count, scores);
       float* out = out_ + first * padded(value_width_);

@@ -54,8 +54,10 @@ void gather_patch(const Convolution& op, Pointer image, Index pixel, Index group
 void convolve_by_patches(const Convolution& op, Context& context) {
   const Index pixels = op.down.outputs * op.across.outputs, width = op.outputs / op.groups;
   const Index depth = op.inputs / op.groups * op.down.taps * op.across.taps;
-  const Partition parts(context, op.items * pixels, shared_run(op.kernel, op.bias) * pixels, depth,
-                        width, depth * op.outputs, true);
+  // A task stays within one image if that keeps the rows of `position` evenly spaced.
+  const Index run = op.position ? 1 : shared_run(op.kernel, op.bias);
+  const Partition parts(context, op.items * pixels, run * pixels, depth, width, depth * op.outputs,
+                        true);
   context.parallel_for(parts.tasks() * op.groups, [&](Index task, Scratch& scratch) {
     const Part part = parts[task / op.groups];
     const Index group = task % op.groups, column = group * width + part.column;
@@ -65,16 +67,11 @@ void convolve_by_patches(const Convolution& op, Context& context) {
       const Index row = part.first + r;
       gather_patch(op, op.x[row / pixels], row % pixels, group, patches[r], spare);
     }
-    auto rows_of = [&](const Tensor& map) {
-      return [&](Index r) {
-        const Index row = part.first + r;
-        return map ? map[row / pixels] + (row % pixels * op.outputs + column) : Pointer{};
-      };
-    };
-    const Index item = part.first / pixels;
-    dense_layer(patches.left(), {op.kernel[item] + column, op.outputs}, op.bias[item] + column,
-                op.activation, part.count, part.columns, depth, rows_of(op.position),
-                rows_of(op.out), scratch);
+    const Index item = part.first / pixels, offset = part.first % pixels * op.outputs + column;
+    dense_layer(patches, {op.kernel[item] + column, op.outputs}, op.bias[item] + column,
+                op.activation, part.count, part.columns, depth,
+                {op.position[item] + offset, op.outputs}, {op.out[item] + offset, op.outputs},
+                scratch);
   });
 }
 
@@ -88,15 +85,13 @@ void depthwise_pixel(const float* corner, Index line, const float* weights, Inde
   Vec sums[kVectors] = {};
   for (Index i = 0; i < rows; ++i) {
     for (Index j = 0; j < columns; ++j) {
-      JAXOPS_UNROLL
-      for (int v = 0; v < kVectors; ++v) {
+      JAXOPS_EACH(v, kVectors) {
         const Index offset = j * channels + v * kLanes;
         sums[v] += load(corner + i * line + offset) * load(weights + i * weights_line + offset);
       }
     }
   }
-  JAXOPS_UNROLL
-  for (int v = 0; v < kVectors; ++v) store(out + v * kLanes, sums[v]);
+  JAXOPS_EACH(v, kVectors) store(out + v * kLanes, sums[v]);
 }
 
 void convolve_depthwise(const Convolution& op, Context& context) {
@@ -141,8 +136,8 @@ void convolve_depthwise(const Convolution& op, Context& context) {
                                        across.taps, across.taps * step, step, sums + c);
         }
         const Index offset = (y * across.outputs + x) * op.outputs + channel;
-        finish_row(sums, n, bias, op.activation, op.position[item] + offset, op.out[item] + offset,
-                   spare);
+        finish_rows({sums, 0}, 1, n, bias, op.activation, {op.position[item] + offset, 0},
+                    {op.out[item] + offset, 0}, spare);
       }
     }
   });

@@ -22,7 +22,19 @@ Left stage_rows(const DenseInput& op, Part part, Scratch& scratch) {
   const Norm norm(op.norm_scale[part.first], op.norm_bias[part.first], op.inputs, op.eps, scratch);
   const Tile tile = take_tile(part.count, op.inputs, scratch);
   for (Index r = 0; r < part.count; ++r) norm.apply(op.x[part.first + r], tile[r]);
-  return tile.left();
+  return tile;
+}
+
+// The residual of `part`, copied if the way that it broadcasts leaves its rows unevenly spaced.
+Rows stage_residual(const Tensor& residual, Part part, Scratch& scratch) {
+  if (!residual || residual.is_evenly_spaced(part.first, part.count)) {
+    return {residual[part.first] + part.column, residual.strides[0]};
+  }
+  const Tile tile = take_tile(part.count, part.columns, scratch);
+  for (Index r = 0; r < part.count; ++r) {
+    load_row(residual[part.first + r] + part.column, part.columns, tile[r]);
+  }
+  return {pointer_to(tile.data), tile.stride};
 }
 
 }  // namespace
@@ -33,11 +45,11 @@ void run(const Linear& op, Context& context) {
                         true);
   context.parallel_for(parts.tasks(), [&](Index task, Scratch& scratch) {
     const Part part = parts[task];
-    dense_layer(
-        stage_rows(op, part, scratch), {op.weight[part.first] + part.column, op.outputs},
-        op.bias[part.first] + part.column, op.activation, part.count, part.columns, op.inputs,
-        [&](Index r) { return op.residual[part.first + r] + part.column; },
-        [&](Index r) { return op.out[part.first + r] + part.column; }, scratch);
+    const Left x = stage_rows(op, part, scratch);
+    const Rows residual = stage_residual(op.residual, part, scratch);
+    dense_layer(x, {op.weight[part.first] + part.column, op.outputs},
+                op.bias[part.first] + part.column, op.activation, part.count, part.columns,
+                op.inputs, residual, {op.out[part.first] + part.column, op.outputs}, scratch);
   });
 }
 
@@ -51,6 +63,7 @@ void run(const Mlp& op, Context& context) {
     const Index item = part.first, rows = part.count;
     const Left x = stage_rows(op, part, scratch);
     const Right up{op.weight1[item], op.hidden}, down{op.weight2[item], op.outputs};
+    const Rows residual = stage_residual(op.residual, part, scratch), out{op.out[item], op.outputs};
     Gemm gemm(scratch);
     const Tile hidden = take_tile(rows, min(op.hidden, kBlockDepth), scratch);
     const Tile sums = take_tile(rows, op.outputs, scratch);
@@ -62,18 +75,17 @@ void run(const Mlp& op, Context& context) {
       const Index width = min(kBlockDepth, op.hidden - first);
       const Index next = first + width;
       gemm.expect(down.from(first, 0), op.outputs, width);
-      gemm.multiply(x, up.from(0, first), rows, width, op.inputs, hidden, false,
-                    [&](Index, Index column, Index count, float* values) {
-                      finish_row(values, count, bias1 + first + column, op.activation, {},
-                                 pointer_to(values), nullptr);
-                    });
+      gemm.multiply(
+          x, up.from(0, first), rows, width, op.inputs, hidden, false, [&](const Strip& s) {
+            activate_rows(s.values, s.rows, s.columns, bias1 + first + s.column, op.activation);
+          });
+      const bool is_last = next >= op.hidden;
       gemm.expect(up.from(0, next), op.hidden - next, op.inputs);
-      if (next >= op.hidden) gemm.expect_epilogue(op.out[item], op.residual[item], op.outputs);
-      gemm.multiply(hidden.left(), down.from(first, 0), rows, op.outputs, width, sums, first > 0,
-                    [&](Index r, Index column, Index count, float* values) {
-                      if (next < op.hidden) return;
-                      finish_row(values, count, bias2 + column, Activation::kNone,
-                                 op.residual[item + r] + column, op.out[item + r] + column, spare);
+      if (is_last) gemm.expect_epilogue(out, residual);
+      gemm.multiply(hidden, down.from(first, 0), rows, op.outputs, width, sums, first > 0,
+                    [&](const Strip& strip) {
+                      if (is_last)
+                        finish_strip(strip, bias2, Activation::kNone, residual, out, spare);
                     });
     }
   });

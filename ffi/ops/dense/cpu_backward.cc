@@ -21,8 +21,6 @@ struct Chunk {
   Tile standard, u, du, dz;
 };
 
-Tile from_row(Tile tile, Index row) { return {tile[row], tile.stride}; }
-
 // dx = (g - mean(g) - standard * mean(g * standard)) / deviation, where g = du * scale.
 void norm_backward(const float* du, const float* standard, const float* scale, float inverse,
                    Index n, float* dx) {
@@ -36,8 +34,8 @@ void norm_backward(const float* du, const float* standard, const float* scale, f
 
 void row_gradients(const LinearBackward& op, const Chunk& chunk, Part part, Scratch& scratch) {
   const Index item = chunk.first + part.first, rows = part.count, k = op.inputs, n = op.outputs;
-  const Tile standard = from_row(chunk.standard, part.first), u = from_row(chunk.u, part.first);
-  const Tile du = from_row(chunk.du, part.first), dz = from_row(chunk.dz, part.first);
+  const Tile standard = chunk.standard.from(part.first, 0), u = chunk.u.from(part.first, 0);
+  const Tile du = chunk.du.from(part.first, 0), dz = chunk.dz.from(part.first, 0);
   const Norm norm(op.norm_scale[item], op.norm_bias[item], k, op.eps, scratch);
   float *inverses = scratch.take(rows), *spare = scratch.take(padded(max(k, n)));
   Gemm gemm(scratch);
@@ -54,17 +52,20 @@ void row_gradients(const LinearBackward& op, const Chunk& chunk, Part part, Scra
   }
   if (op.activation != Activation::kNone) {
     const float* bias = load_row(op.bias[item], n, scratch);
-    gemm.multiply(u.left(), {op.weight[item], n}, rows, n, k, dz, false,
-                  [&](Index r, Index column, Index count, float* z) {
-                    const float* dy = read_row(op.cotangent[item + r] + column, count, spare);
-                    for (Index i = 0; i < count; i += kLanes) {
-                      const Vec shifted = load(z + i) + load(bias + column + i);
-                      store(z + i, load(dy + i) * slope(op.activation, shifted));
-                    }
-                  });
+    gemm.multiply(u, {op.weight[item], n}, rows, n, k, dz, false, [&](const Strip& strip) {
+      for (Index r = 0; r < strip.rows; ++r) {
+        const Pointer cotangent = op.cotangent[item + strip.row + r] + strip.column;
+        const float* dy = read_row(cotangent, strip.columns, spare);
+        float* z = strip.values[r];
+        for (Index i = 0; i < strip.columns; i += kLanes) {
+          const Vec shifted = load(z + i) + load(bias + strip.column + i);
+          store(z + i, load(dy + i) * slope(op.activation, shifted));
+        }
+      }
+    });
   }
   if (!(op.d_x || op.d_norm_scale || op.d_norm_bias)) return;
-  gemm.multiply(dz.left(), {op.weight[item], n, true}, rows, k, n, du);
+  gemm.multiply(dz, {op.weight[item], n, true}, rows, k, n, du);
   for (Index r = 0; op.d_x && r < rows; ++r) {
     if (norm) norm_backward(du[r], standard[r], norm.scale(), inverses[r], k, spare);
     write_row(norm ? spare : du[r], k, op.d_x[item + r]);
@@ -105,13 +106,13 @@ void weight_gradients(const LinearBackward& op, const Chunk& chunk, Context& con
     }
     const Index row = task / across * kWeightRows, rows = min(kWeightRows, k - row);
     const Index column = task % across * kWeightColumns, columns = min(kWeightColumns, n - column);
+    const Tile sums = take_tile(rows, columns, scratch);
     Gemm(scratch).multiply({chunk.u.data + row, chunk.u.stride, true},
                            {pointer_to(chunk.dz.data + column), chunk.dz.stride}, rows, columns,
-                           chunk.count, take_tile(rows, columns, scratch), false,
-                           [&](Index r, Index first, Index count, float* values) {
-                             add_row(values, count,
-                                     op.d_weight[item] + ((row + r) * n + column + first));
-                           });
+                           chunk.count, sums);
+    for (Index r = 0; r < rows; ++r) {
+      add_row(sums[r], columns, op.d_weight[item] + ((row + r) * n + column));
+    }
   });
 }
 
