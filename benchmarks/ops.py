@@ -47,6 +47,7 @@ WORK: list[tuple[str, Callable, list[tuple[int, ...]]]] = [
     ("linear 4096x384x1536", ops.linear, [(4096, 384), (384, 1536)]),
     ("linear, norm, 65536x96x288", norm_linear, [(65536, 96), (96, 288), (288,), (96,)]),
     ("linear 8x256x256", ops.linear, [(8, 256), (256, 256)]),
+    ("linear 8x2048x2048", ops.linear, [(8, 2048), (2048, 2048)]),
     ("linear 1x4096x4096", ops.linear, [(1, 4096), (4096, 4096)]),
     ("linear 65536x32x4", ops.linear, [(65536, 32), (32, 4)]),
     ("linear backward 4096x384x1536", linear_gradients, [(4096, 384), (384, 1536), (4096, 1536)]),
@@ -105,14 +106,18 @@ WORK: list[tuple[str, Callable, list[tuple[int, ...]]]] = [
 
 
 def against_reference(word: str) -> None:
-    print_header("Work", "Native, ms", "Reference, ms", "Ratio")
+    print_header("Work", "Native, ms", "Reference, ms", "Ratio", "Default")
     for label, function, shapes in (row for row in WORK if word in row[0]):
         arguments, rivals = [normal(*shape) for shape in shapes], {}
         for choice in ("native", "reference"):
             with default_implementation(choice):
                 rivals[choice] = partial(jax.jit(function).lower(*arguments).compile(), *arguments)
-        ours, theirs = race(rivals, rounds=4).values()
-        print_row(label, f"{ours * 1e3:.3g}", f"{theirs * 1e3:.3g}", f"{theirs / ours:.2f}")
+        lowered = jax.jit(function).lower(*arguments).as_text()
+        default = "native" if "custom_call @jaxops_" in lowered else "reference"
+        ours, theirs = race(rivals, rounds=8).values()
+        print_row(
+            label, f"{ours * 1e3:.3g}", f"{theirs * 1e3:.3g}", f"{theirs / ours:.2f}", default
+        )
 
 
 def against_pytorch(rows: int = 4096, inputs: int = 384, outputs: int = 1536) -> None:

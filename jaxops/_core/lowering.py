@@ -21,7 +21,7 @@ def _uses_kernel(plan: Plan, kernel: str, platform: str, avals: Sequence[Any]) -
         return False
     preference = None if plan.strict else plan.op.prefer_reference.get(platform)
     inputs = dict(zip(plan.names, avals, strict=False))
-    if preference and (preference.when is None or preference.when(**inputs)):
+    if preference and (preference.when is None or preference.when(**inputs, **dict(plan.options))):
         return False
     return library.has_kernel(kernel, platform, required=plan.strict)
 

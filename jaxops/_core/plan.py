@@ -19,7 +19,7 @@ from jaxops._core.signature import Shape, Spec
 
 @dataclass(frozen=True)
 class Preference:
-    """Why the default is the reference: always, or only `when(**inputs)` holds of their types."""
+    """Why the default is the reference: always, or `when(**input_types, **options)`."""
 
     reason: str
     when: Callable[..., bool] | None = None

@@ -41,10 +41,11 @@ def _mlp_reference(
     return plus(plus(hidden @ weight2, bias2), residual)
 
 
-def _is_tall_and_thin(x: Any, weight: Any, **others: Any) -> bool:
-    """Where the kernel's cost per row outweighs the row's few products."""
-    plain = x.dtype == weight.dtype == "float32" and "norm_scale" not in others
-    return plain and weight.shape[-1] < 16 and math.prod(x.shape[:-1]) >= 1024
+def _is_tall_and_thin(x: Any, weight: Any, activation: int, **others: Any) -> bool:
+    """Where the kernel's cost per row outweighs the row's few products, and it fuses little."""
+    plain = x.dtype == weight.dtype == "float32" and not activation and "norm_scale" not in others
+    inputs, outputs = weight.shape[-2:]
+    return plain and inputs <= 64 and inputs * outputs <= 4096 and math.prod(x.shape[:-1]) >= 1024
 
 
 _FUSED = {"norm_scale": "k", "norm_bias": "k", "residual": "*#b n"}
@@ -56,9 +57,7 @@ _linear = define_op(
     optional=("bias", *_FUSED),
     reference=_linear_reference,
     has_backward=True,
-    prefer_reference={
-        "cpu": Preference("for many f32 rows and under 16 outputs", _is_tall_and_thin)
-    },
+    prefer_reference={"cpu": Preference("for many f32 rows and a tiny weight", _is_tall_and_thin)},
 )
 
 _mlp = define_op(

@@ -103,7 +103,7 @@ def test_per_example_gradients_are_one_call():
     assert custom_calls(each.lower(weight, x).compile().as_text(), "linear_backward") == 1
 
 
-@pytest.mark.parametrize(("outputs", "calls"), [(4, 0), (16, 1)])
+@pytest.mark.parametrize(("outputs", "calls"), [(512, 0), (513, 1)])
 def test_the_default_leaves_tall_thin_products_to_xla(outputs, calls):
     lowered = jax.jit(ops.linear).lower(np.ones((1024, 8), "f4"), np.ones((8, outputs), "f4"))
     assert custom_calls(lowered.compile().as_text(), "linear") == calls
