@@ -112,8 +112,8 @@ Norm::Norm(Pointer scale, Pointer bias, Index n, float eps, Scratch& scratch) : 
 float Norm::standardize(Pointer x, float* out) const {
   const Index n = n_;
   const float* row = read_row(x, n, out);
-  // Differences from the first element are exact where the mean dwarfs the deviation.
-  const float pivot = row[0];
+  // `mean` is the rounding error of the first mean, which may dwarf the deviation.
+  const float pivot = sum_row(n, [&](Index i) { return load(row + i); }) / n;
   const float mean = sum_row(n, [&](Index i) { return load(row + i) - pivot; }) / n;
   auto centred = [&](Index i) { return load(row + i) - pivot - mean; };
   const float variance = sum_row(n, [&](Index i) { return centred(i) * centred(i); }) / n;

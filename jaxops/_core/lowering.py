@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
@@ -56,9 +57,16 @@ def _on_each_shard(
         results = primitive.bind(*parts, plan=plan)
         if plan.role != "backward":
             return results
-        axes = placement.axes_along(plan.summed)
-        pairs = zip(plan.wrt, results, strict=True)
-        return [lax.psum(result, axes) if plan.is_weight(i) else result for i, result in pairs]
+        return [
+            lax.psum(result, placement.axes_along(summed))
+            for result, summed in zip(results, plan.summed, strict=True)
+        ]
 
-    out_specs = [placement.spec(result.shape) for result in plan.results(operands)]
-    return placement.on_shards(local, operands, out_specs, check_vma=False)
+    return jax.shard_map(
+        local,
+        mesh=placement.mesh,
+        in_specs=tuple(placement.spec(x.shape) for x in operands),
+        out_specs=[placement.spec(result.shape) for result in plan.results(operands)],
+        axis_names=set(placement.mesh.explicit_axes),
+        check_vma=False,
+    )(*operands)

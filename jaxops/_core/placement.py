@@ -1,6 +1,6 @@
 """What array types say about devices: explicit shardings, and varying axes under `shard_map`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -40,19 +40,6 @@ class Placement:
         return self.typed.update(
             shape=result.shape, dtype=result.dtype, weak_type=False, sharding=sharding
         )
-
-    def on_shards(
-        self, function: Callable, operands: Sequence[Array], out_specs: Any, check_vma: bool = True
-    ) -> Any:
-        """Calls `function` on each device's part of `operands`."""
-        return jax.shard_map(
-            function,
-            mesh=self.mesh,
-            in_specs=tuple(self.spec(x.shape) for x in operands),
-            out_specs=out_specs,
-            axis_names=set(self.mesh.explicit_axes),
-            check_vma=check_vma,
-        )(*operands)
 
     def axes_along(self, chosen: Sequence[bool]) -> tuple:
         """The mesh axes that split the chosen batch axes."""

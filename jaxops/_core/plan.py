@@ -11,7 +11,7 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.sharding import PartitionSpec
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxops._core.placement import Placement, expand
 from jaxops._core.signature import Shape, Spec
@@ -52,7 +52,8 @@ class Plan:
       item_shape: The output's shape after the batch axes.
       rank: The number of batch axes; the first `mapped` of them come from `vmap`.
       strict: Whether a missing kernel is an error.
-      summed: The batch axes over which "backward" sums weight gradients. Those are at least f32.
+      summed: For each gradient of "backward", the batch axes that it is summed over. Only a
+        weight's gradient has any, and it is always f32.
     """
 
     op: Declaration
@@ -64,7 +65,7 @@ class Plan:
     role: Literal["forward", "tangent", "backward"] = "forward"
     mapped: int = 0
     wrt: tuple[int, ...] = ()
-    summed: tuple[bool, ...] = ()
+    summed: tuple[tuple[bool, ...], ...] = ()
 
     def __repr__(self) -> str:
         words = [*self.names, *(f"{key}={value}" for key, value in self.options)]
@@ -80,12 +81,13 @@ class Plan:
         batch = self.batch(operands)
         if self.role != "backward":
             return [jax.ShapeDtypeStruct(batch + self.item_shape, operands[0].dtype)]
-        reduced = tuple(1 if s else size for s, size in zip(self.summed, batch, strict=True))
         return [
-            jax.ShapeDtypeStruct(reduced + operands[i].shape[self.rank :], jnp.float32)
-            if self.is_weight(i)
-            else jax.ShapeDtypeStruct(batch + operands[i].shape[self.rank :], operands[i].dtype)
-            for i in self.wrt
+            jax.ShapeDtypeStruct(
+                tuple(1 if s else size for s, size in zip(summed, batch, strict=True))
+                + operands[i].shape[self.rank :],
+                jnp.float32 if self.is_weight(i) else operands[i].dtype,
+            )
+            for i, summed in zip(self.wrt, self.summed, strict=True)
         ]
 
     def reference(self, *operands: Array) -> list[Array]:
@@ -138,12 +140,12 @@ def _over_batch(function: Callable[..., Array], rank: int, operands: Sequence[Ar
     placement = Placement([jax.typeof(x) for x in operands], rank)
     if not any(placement.entries):
         return _over_axes(function, rank, operands)
-    # Explicit shardings cannot be typed through most reshapes. Within a shard there are none.
-    return placement.on_shards(
-        lambda *parts: _over_axes(function, rank, parts),
-        operands,
-        PartitionSpec(*placement.entries),
-    )
+    # Explicit shardings cannot be typed through most reshapes, so XLA infers them instead.
+    return jax.sharding.auto_axes(
+        lambda *xs: _over_axes(function, rank, xs),
+        axes=placement.mesh.explicit_axes,
+        out_sharding=NamedSharding(placement.mesh, PartitionSpec(*placement.entries)),
+    )(*operands)
 
 
 def _over_axes(function: Callable[..., Array], rank: int, operands: Sequence[Array]) -> Array:

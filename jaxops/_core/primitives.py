@@ -53,7 +53,7 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, plan: Plan)
         x[None] if axis is None else jnp.moveaxis(x, axis, 0)
         for x, axis in zip(operands, axes, strict=True)
     ]
-    summed = (False, *plan.summed) if plan.role == "backward" else ()
+    summed = tuple((False, *axes) for axes in plan.summed)
     results = bind(replace(plan, rank=plan.rank + 1, mapped=plan.mapped + 1, summed=summed), moved)
     return results, [0] * len(results)
 
@@ -87,9 +87,11 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, plan: Plan) -> list:
 
 
 def _backward(plan: Plan, operands: Sequence, avals: Sequence, cotangent: Array) -> list[Array]:
-    """Gradients of types `avals`. The kernel sums the axes that all weights share."""
-    weights = [aval for i, aval in zip(plan.wrt, avals, strict=True) if plan.is_weight(i)]
-    summed = tuple(all(w.shape[axis] == 1 for w in weights) for axis in range(plan.rank))
+    """Gradients of types `avals`. The kernel sums a weight's over the batch, and JAX any other."""
+    summed = tuple(
+        tuple(plan.is_weight(i) and size == 1 for size in aval.shape[: plan.rank])
+        for i, aval in zip(plan.wrt, avals, strict=True)
+    )
     results = bind(
         replace(plan, role="backward", summed=summed), [*operands[: len(plan.names)], cotangent]
     )

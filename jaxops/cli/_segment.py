@@ -69,8 +69,8 @@ def declare_segment(parser: argparse.ArgumentParser) -> None:
 def demo(arguments: argparse.Namespace) -> None:
     """Segment a built-in photo."""
     _check_outputs(arguments)
-    photo = require("skimage.data", "demo").coffee()
-    _run(arguments, photo, Prompt(points=[(290, 150), (250, 250)], box=(165, 15, 415, 310)))
+    photo = require("skimage.data", "demo").astronaut()
+    _run(arguments, photo, Prompt(points=[(225, 120), (150, 330), (262, 400), (140, 495)]))
 
 
 def segment(arguments: argparse.Namespace) -> None:

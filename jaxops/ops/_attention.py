@@ -1,5 +1,6 @@
 """Attention over a sequence, and within the windows of a map."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -68,16 +69,28 @@ def _window_attention_reference(
     pool_queries: bool,
     scale: float,
 ) -> Array:
-    windows = partition(qkv, window_rows, window_columns, pad)
-    q, k, v = (windows[:, :, :, i] for i in range(3))
-    q = jax.vmap(pool_cells)(q) if pool_queries else q
-
-    def attend(*maps: Array) -> Array:
-        out = _attention_reference(*(lax.collapse(x, 0, 2) for x in maps), scale=scale)
-        return out.reshape(maps[0].shape)
-
+    # The part of a window that is larger than the whole map holds only padding. As in the kernel,
+    # n such tokens act as one whose score is higher by log(n).
     cell = 1 + pool_queries
-    return unpartition(jax.vmap(attend)(q, k, v), qkv.shape[0] // cell, qkv.shape[1] // cell)
+    rows, columns = (
+        min(window_rows, max(len(qkv), cell)),
+        min(window_columns, max(qkv.shape[1], cell)),
+    )
+    beyond = window_rows * window_columns - rows * columns
+    filler = jnp.zeros(qkv.shape[2:], qkv.dtype) if pad is None else pad
+
+    def attend(window: Array) -> Array:
+        q = pool_cells(window[:, :, 0]) if pool_queries else window[:, :, 0]
+        tokens, bias = lax.collapse(window, 0, 2), None
+        if beyond:
+            tokens = jnp.concatenate([tokens, filler[None]])
+            bias = jnp.zeros(len(tokens), qkv.dtype).at[-1].set(math.log(beyond))[None, None]
+        queries = lax.collapse(q, 0, 2)
+        out = _attention_reference(queries, tokens[:, 1], tokens[:, 2], bias, scale=scale)
+        return out.reshape(q.shape)
+
+    windows = jax.vmap(attend)(partition(qkv, rows, columns, pad))
+    return unpartition(windows, qkv.shape[0] // cell, qkv.shape[1] // cell)
 
 
 def _window_attention_sizes(
@@ -137,11 +150,14 @@ def attention(
         included, and runs of them cost no time.
       implementation: "native" (never falls back), "reference", or the best.
     """
-    q = as_array("attention", "q", q)
+    q, k, v = (as_array("attention", name, x) for name, x in (("q", q), ("k", k), ("v", v)))
+    dtype = jax.dtypes.canonicalize_dtype(q.dtype)
     if isinstance(scale, Array):
         if scale.ndim:
             raise ValueError(f"attention: `scale` must be a scalar, got shape {scale.shape}.")
-        q, scale = (q * scale).astype(q.dtype), 1.0
+        if q.dtype == k.dtype == v.dtype and dtype in (jnp.float16, jnp.bfloat16):
+            q, k, v = (x.astype(jnp.float32) for x in (q, k, v))  # Or the product would round.
+        q, scale = scale.astype(jax.dtypes.canonicalize_dtype(q.dtype)) * q, 1.0
     return _attention(
         q,
         k,
@@ -152,7 +168,7 @@ def attention(
         scale=_scale("attention", scale, q),
         is_causal=options.flag("attention", "is_causal", is_causal),
         implementation=implementation,
-    )
+    ).astype(dtype)
 
 
 def window_attention(

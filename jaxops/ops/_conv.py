@@ -1,7 +1,7 @@
 """Two-dimensional convolutions."""
 
-import itertools
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 import jax
@@ -56,11 +56,17 @@ def _convolve(x: Array, kernel: Array, groups: int, o: Mapping[str, int]) -> Arr
         x = jnp.pad(x, [*margins, (0, 0)])
         x = x.reshape(*x.shape[:2], groups, inputs)
         kernel = kernel.reshape(kh, kw, inputs, groups, outputs // groups)
-        terms = [
-            jnp.einsum("yxgc,cgo->yxgo", x[i::sy, j::sx][:h, :w], kernel[i, j])
-            for i, j in itertools.product(range(kh), range(kw))
-        ]
-        return sum(terms[1:], terms[0]).reshape(h, w, outputs)
+
+        @partial(jax.checkpoint, prevent_cse=False)  # Or a gradient would keep every tap's input.
+        def term(tap: Array) -> Array:
+            i, j = tap // kw, tap % kw
+            rows = lax.dynamic_slice_in_dim(x, i, (h - 1) * sy + 1)[::sy]
+            inputs = lax.dynamic_slice_in_dim(rows, j, (w - 1) * sx + 1, 1)[:, ::sx]
+            return jnp.einsum("yxgc,cgo->yxgo", inputs, kernel[i, j])
+
+        taps = jnp.arange(kh * kw)
+        total, _ = lax.scan(lambda sum_, tap: (sum_ + term(tap), None), term(taps[0]), taps[1:])
+        return total.reshape(h, w, outputs)
 
     if x.size == 0 or kernel.size == 0:  # XLA refuses some empty convolutions.
         return by_taps(x, kernel)

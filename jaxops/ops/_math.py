@@ -38,8 +38,8 @@ def normalize(x: Array, scale: Array | None, bias: Array | None, eps: float) -> 
     """Layer norm of a vector, or nothing if `scale` is `None`."""
     if scale is None:
         return x
-    # Differences from the first element are exact where the mean dwarfs the deviation.
-    x = x - lax.stop_gradient(x[:1])
+    # The second subtraction removes the first mean's rounding error, which may dwarf the deviation.
+    x = x - lax.stop_gradient(x.mean())
     x = x - x.mean()
     return plus(x * lax.rsqrt(jnp.square(x).mean() + eps) * scale, bias)
 

@@ -152,3 +152,25 @@ def test_a_mesh_that_is_part_explicit_and_part_automatic():
     mesh = jax.make_mesh((2, 2), ("e", "d"), (AxisType.Explicit, AxisType.Auto))
     inputs = draw((8, 5), (4, 5, 7))
     check("mixed", mesh, ensemble, inputs, [P("d"), P("e")], P("e", "d"), (0, 1), 1 / 4)
+
+
+def test_the_reference_with_two_explicit_axes():
+    mesh, inputs = make_mesh("explicit", (2, 2), ("e", "d")), draw((8, 5), (4, 5, 7))
+    with jax.set_mesh(mesh):
+        got = jax.jit(ensemble("reference"))(*place(mesh, inputs, [P("d"), P("e")]))
+    assert_close(got, inputs[0] @ inputs[1])
+
+
+def test_gradients_inside_a_shard_map_over_some_axes():
+    mesh, inputs = make_mesh("explicit", (2, 2), ("a", "b")), draw((8, 5), (5,))
+
+    def norm(x, scale):
+        return ops.layer_norm(x, scale, scale)
+
+    def gradient(function):
+        return jax.grad(lambda *xs: (function(*xs) ** 3).sum(), (0, 1))
+
+    with jax.set_mesh(mesh):
+        manual = jax.shard_map(norm, in_specs=(P("a"), P()), out_specs=P("a"), axis_names={"a"})
+        got = jax.jit(gradient(manual))(*place(mesh, inputs, [P(("a", "b")), P()]))
+    assert_close(got, in_float64(gradient(norm), *inputs))

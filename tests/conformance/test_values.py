@@ -92,7 +92,8 @@ def test_is_a_primitive_with_a_custom_call(case):
 
 
 DIGESTS = """
-import hashlib, os, jax
+import hashlib, jax
+from jaxops import ops
 from jaxops._core.op import registered_ops
 from tests.support import collect_cases
 
@@ -101,11 +102,14 @@ for case in collect_cases():
     if registered_ops()[case.op].has_backward:
         results += jax.vjp(case.using("native"), *case.inputs())[1](results[0])
     print(case, hashlib.sha256(b"".join(x.tobytes() for x in results)).hexdigest())
+
+q = jax.numpy.ones((1000, 1, 16))
+print(jax.numpy.isnan(ops.attention(q, q, q.at[700].set(float("inf")), is_causal=True)).sum())
 """
 
 
 def test_bits_do_not_depend_on_the_thread_count():
     # XLA sizes its pool by PJRT_NPROC.
     one, many = (output_of(DIGESTS, PJRT_NPROC=count).splitlines() for count in ("1", "13"))
-    assert len(one) == len(CASES)
+    assert len(one) == len(CASES) + 1
     assert one == many

@@ -67,6 +67,8 @@ def test_large_f16_scores(implementation):
     q = jnp.full((5, 1, 32), 200, "float16")
     v = jnp.arange(5, dtype="float16").reshape(5, 1, 1)
     assert ops.attention(q, q, v, implementation=implementation).ravel().tolist() == [2] * 5
+    scaled = ops.attention(q, q, v, scale=jnp.float32(400), implementation=implementation)
+    assert (scaled.dtype, scaled.ravel().tolist()) == ("float16", [2] * 5)
 
 
 @both
@@ -105,10 +107,11 @@ def test_scores_are_not_stored():
     assert compiled.memory_analysis().temp_size_in_bytes < 1024
 
 
-def test_a_window_far_larger_than_the_map_costs_nothing():
+@both
+def test_a_window_far_larger_than_the_map_costs_nothing(implementation):
     qkv = np.zeros((2, 2, 3, 1, 1), "f4")
     qkv[:, :, 2] = 1
-    out = ops.window_attention(qkv, 2**20, implementation="native")
+    out = ops.window_attention(qkv, 2**20, implementation=implementation)
     np.testing.assert_allclose(out, 4 / 2**40, rtol=1e-5)
 
 

@@ -1,3 +1,4 @@
+import jax
 import numpy as np
 import pytest
 from hypothesis import given
@@ -45,6 +46,13 @@ def test_by_hand():
     kernel = np.array([1.0, 10, 100, 1000]).reshape(2, 2, 1, 1)
     assert ops.conv2d(x, kernel).item() == 4321  # The kernel is not flipped.
     assert ops.conv2d(x, kernel, stride=2, padding=1)[..., 0].tolist() == [[1000, 200], [30, 4]]
+
+
+def test_the_depthwise_gradient_keeps_no_copy_per_tap():
+    x, kernel = jax.ShapeDtypeStruct((4, 56, 56, 64), "f4"), np.ones((7, 7, 1, 64), "f4")
+    gradient = jax.grad(lambda *xs: ops.conv2d(*xs, padding=3, groups=64).sum(), (0, 1))
+    compiled = jax.jit(gradient).lower(x, kernel).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10 * 4 * x.size
 
 
 small = st.integers(1, 4)

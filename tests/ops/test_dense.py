@@ -109,6 +109,22 @@ def test_the_default_leaves_tall_thin_products_to_xla(outputs, calls):
     assert custom_calls(lowered.compile().as_text(), "linear") == calls
 
 
+def test_a_shared_weight_has_one_gradient_beside_mapped_ones():
+    def loss(weight, scales, x):
+        return jax.vmap(lambda x, s: native(x, weight, norm=(s, s)))(x, scales).sum()
+
+    shapes = [jax.ShapeDtypeStruct(s, "f4") for s in [(256, 256), (512, 256), (512, 4, 256)]]
+    compiled = jax.jit(jax.grad(loss, (0, 1))).lower(*shapes).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * 512 * 4 * 256 * 4
+
+
+@pytest.mark.kernel
+def test_the_bias_gradient_of_a_long_mean():
+    x, weight = np.ones((10_000, 8), "f4"), np.ones((8, 10), "f4")
+    got = jax.grad(lambda bias: native(x, weight, bias).mean())(np.zeros(10, "f4"))
+    assert_close(got, np.full(10, 0.1), 2e-6)
+
+
 def test_linear_transpose():
     x, weight = CASES[1].inputs()
     (got,) = jax.linear_transpose(lambda x: native(x, weight), x)(x @ weight)

@@ -51,6 +51,15 @@ def test_layer_norm_far_from_zero(implementation, width):
 
 
 @both
+@pytest.mark.parametrize("width", [64, 4096])
+def test_an_outlier_costs_the_other_channels_no_digits(implementation, width):
+    x, one = np.random.default_rng(0).standard_normal((4, width), "f4"), np.ones(width, "f4")
+    x[:, 0] = 3000
+    got = ops.layer_norm(x, one, 0 * one, implementation=implementation)
+    assert_close(got[:, 1:], oracles.layer_norm(x.astype("f8"), 1, 0)[:, 1:], 1e-6)
+
+
+@both
 @pytest.mark.kernel
 @pytest.mark.parametrize("repeats", [1, 7, 23])
 def test_softmax_extremes(implementation, repeats):

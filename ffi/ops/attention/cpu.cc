@@ -38,7 +38,10 @@ void score_terms(const Attention& op, Index item, Index head, Index query, Index
 }  // namespace
 
 void run(const Attention& op, Context& context) {
-  const Index groups = op.items * op.heads, block = query_block(context, groups, op.queries);
+  // A causal block decides which masked values are multiplied by 0. That shows if one is not
+  // finite, so its size must not follow the thread count.
+  const Index groups = op.items * op.heads;
+  const Index block = op.is_causal ? 128 : query_block(context, groups, op.queries);
   const Index blocks = ceil_div(op.queries, block);
   context.parallel_for(groups * blocks, [&](Index task, Scratch& scratch) {
     const Index item = task / blocks / op.heads, head = task / blocks % op.heads;

@@ -83,8 +83,13 @@ void add_column_sums(Pointer total, Index first, Index width, Index rows, const 
   if (!total || first >= width) return;
   const Index count = min(kSumColumns, width - first);
   float sums[kSumColumns] = {};
-  for (Index r = 0; r < rows; ++r) {
-    for (Index i = 0; i < count; i += kLanes) store(sums + i, load(sums + i) + term(r, first + i));
+  constexpr Index kBlock = 48;  // Summing in blocks keeps the rounding error from piling up.
+  for (Index start = 0; start < rows; start += kBlock) {
+    for (Index i = 0; i < count; i += kLanes) {
+      Vec block{};
+      for (Index r = start; r < min(rows, start + kBlock); ++r) block += term(r, first + i);
+      store(sums + i, load(sums + i) + block);
+    }
   }
   add_row(sums, count, total + first);
 }

@@ -40,8 +40,9 @@ void for_narrow_rows(Pointer x, Index rows, Index n, Pointer out, const Body& bo
 }
 
 void normalize_columns(Vec* x, Index n, float eps, const float* scale, const float* bias) {
-  const Vec pivot = x[0];  // See Norm::standardize.
-  Vec sum{}, squares{};
+  Vec pivot{}, sum{}, squares{};  // As in Norm::standardize.
+  for (Index c = 0; c < n; ++c) pivot += x[c];
+  pivot /= static_cast<float>(n);
   for (Index c = 0; c < n; ++c) sum += x[c] -= pivot;
   const Vec mean = sum / static_cast<float>(n);
   for (Index c = 0; c < n; ++c) {
