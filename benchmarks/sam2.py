@@ -78,7 +78,7 @@ def main() -> None:
             "ONNX Runtime": exported,
             "jaxops, plain-JAX references": lambda: plain(sam, pixels),
         }
-        report("Encoder", race(rivals, rounds=9))
+        report("Encoder", race(rivals, rounds=15))
 
         # From a click in the photo's pixels to a boolean mask of its size.
         encoded, click = sam.encode_image(photo), [(220, 300)]

@@ -1,4 +1,5 @@
 import dataclasses
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -115,6 +116,20 @@ def test_a_sharded_batch_of_images(sam, kind):
         compiled = run.lower(placed, *inputs).compile()
         assert_close(compiled(placed, *inputs), recorded("small.npz", "box"), 1e-4)
     assert "all-gather" not in compiled.as_text()
+
+
+def test_bands_change_neither_features_nor_gradients(sam):
+    pixels = np.concatenate([PIXELS, PIXELS[::-1]], 1)
+
+    def run(band):
+        def total(pixels):
+            features = sam.image_encoder(pixels)
+            return sum(jnp.square(x).mean() for x in jax.tree.leaves(features)), features
+
+        with mock.patch("jaxops.models.sam2._encoder._BAND", band):
+            return jax.jit(jax.grad(total, has_aux=True))(pixels)
+
+    assert_close(run(16), run(32), 1e-4)  # Two bands, and none.
 
 
 def test_half_precision_activations(sam):

@@ -1,13 +1,23 @@
 """The image encoder: the Hiera backbone and the neck."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxops import ops
 from jaxops.models.sam2._types import Sam2Features
 from jaxops.nn._layers import Conv2d, LayerNorm, Linear, Mlp
 from jaxops.nn._pytree import pytree, static
+
+# The first blocks' activations are far larger than a CPU's cache: 150 MB for one `qkv`. Taking
+# this many rows of tokens through all of those blocks at a time keeps them in it.
+_BAND = 32
 
 
 def _bicubic_matrix(source: int, target: int) -> np.ndarray:
@@ -79,6 +89,9 @@ class HieraBlock:
         return self.mlp(x, norm=self.mlp_norm, residual=x)
 
 
+_Step: TypeAlias = tuple[HieraBlock, Linear | None]  # With the neck's layer, if it ends a stage.
+
+
 @pytree
 class ImageEncoder:
     """`laterals` are the neck's layers, finest first. `reductions` narrow the first two."""
@@ -90,9 +103,42 @@ class ImageEncoder:
 
     def __call__(self, pixels: Array) -> Sam2Features:
         folded = (a.then(b) for a, b in zip(self.laterals, self.reductions, strict=False))
-        x, maps = self.stem(pixels), []
-        for stage, lateral in zip(self.stages, (*folded, *self.laterals[2:]), strict=True):
-            for block in stage:
-                x = block(x)
-            maps.append(lateral(x))
+        steps = [
+            (block, lateral if index == len(stage) - 1 else None)
+            for stage, lateral in zip(self.stages, (*folded, *self.laterals[2:]), strict=True)
+            for index, block in enumerate(stage)
+        ]
+        x = self.stem(pixels)
+        local = _count_band_local(steps, x.shape[-3])
+        x, early = _in_bands(partial(_run, steps[:local]), x) if local else (x, [])
+        maps = early + _run(steps[local:], x)[1]
         return Sam2Features(maps[0], maps[1], ops.upsample_add(maps[2], maps[3]))
+
+
+def _run(steps: Sequence[_Step], x: Array) -> tuple[Array, list[Array]]:
+    maps = []
+    for block, lateral in steps:
+        x = block(x)
+        if lateral is not None:
+            maps.append(lateral(x))
+    return x, maps
+
+
+def _count_band_local(steps: Sequence[_Step], rows: int) -> int:
+    """How many of the first blocks to run in bands: those whose windows never cross one."""
+    if jax.default_backend() != "cpu" or rows % _BAND or rows == _BAND:
+        return 0
+    band = _BAND
+    for count, (block, _) in enumerate(steps):
+        if block.window is None or band % block.window:
+            return count
+        band //= 1 if block.shortcut is None else 2
+    return len(steps)
+
+
+def _in_bands(function: Callable[[Array], Any], x: Array) -> Any:
+    """Applies a function from a map to maps, one band of rows at a time."""
+    axis = x.ndim - 3
+    bands = x.reshape(*x.shape[:axis], x.shape[axis] // _BAND, _BAND, *x.shape[-2:])
+    results = lax.map(function, jnp.moveaxis(bands, axis, 0))
+    return jax.tree.map(lambda y: lax.collapse(jnp.moveaxis(y, 0, axis), axis, axis + 2), results)
