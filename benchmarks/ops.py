@@ -26,6 +26,13 @@ def norm_linear(x: Any, weight: Any, bias: Any, scale: Any) -> Any:
     return ops.linear(x, weight, bias, norm=(scale, scale))
 
 
+def chained_linear(x: Any, weight: Any) -> Any:
+    """Alone, so small a product would be timed as mostly the dispatch of its program."""
+    for _ in range(20):
+        x = ops.linear(x, weight)
+    return x
+
+
 def block_mlp(x: Any, up: Any, bias: Any, down: Any, scale: Any) -> Any:
     return ops.mlp(x, up, bias, down, scale, norm=(scale, scale), residual=x)
 
@@ -46,7 +53,7 @@ def mlp_shapes(rows: int, width: int) -> list[tuple[int, ...]]:
 WORK: list[tuple[str, Callable, list[tuple[int, ...]]]] = [
     ("linear 4096x384x1536", ops.linear, [(4096, 384), (384, 1536)]),
     ("linear, norm, 65536x96x288", norm_linear, [(65536, 96), (96, 288), (288,), (96,)]),
-    ("linear 8x256x256", ops.linear, [(8, 256), (256, 256)]),
+    ("linear 8x256x256, 20 in a row", chained_linear, [(8, 256), (256, 256)]),
     ("linear 8x2048x2048", ops.linear, [(8, 2048), (2048, 2048)]),
     ("linear 1x4096x4096", ops.linear, [(1, 4096), (4096, 4096)]),
     ("linear 65536x32x4", ops.linear, [(65536, 32), (32, 4)]),

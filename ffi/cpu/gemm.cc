@@ -108,14 +108,15 @@ void Gemm::expect_epilogue(Rows written, Rows read) {
 // Reads `b` where it lies, along its rows, a few at a time. Packing would cost more than it saves.
 void Gemm::run_unpacked(Left a, Right b, Index rows, Index columns, Index depth, Tile out,
                         bool accumulate) {
-  constexpr Index kStep = 8;  // As many rows as the hardware prefetchers follow with ease.
+  // From memory, as many rows as the hardware prefetchers follow. From cache, fewer calls.
+  const Index step = depth * b.stride > 4 * kBlockFloats ? 8 : 32;
   const Tile sums{block_, tile_stride(columns)};
   for (Index start = 0; start < depth; start += kBlockDepth) {
-    for (Index k = start; k < min(depth, start + kBlockDepth); k += kStep) {
+    for (Index k = start; k < min(depth, start + kBlockDepth); k += step) {
       for (Index j = 0; j < columns; j += kTileColumns) {
         for (Index row = 0; row < rows; row += kTileRows) {
           multiply_tile(a.from(row, k), floats(b.from(k, j).data), b.stride, rows - row,
-                        columns - j, min(kStep, depth - k), sums.from(row, j),
+                        columns - j, min(step, depth - k), sums.from(row, j),
                         k > start ? Mode::kResume : Mode::kOverwrite);
         }
       }

@@ -12,13 +12,14 @@
 namespace jaxops::JAXOPS_VARIANT {
 namespace {
 
-constexpr Index kChunkFloats = 1 << 21;  // 8 MiB of shared scratch.
-constexpr Index kWeightRows = 16 * kTileRows, kWeightColumns = 256, kSumColumns = 256;
+constexpr Index kChunkFloats = 1 << 22;  // 16 MiB of shared scratch.
+constexpr Index kWeightRows = 64 * kTileRows, kWeightColumns = 128, kSumColumns = 256;
 
 // The intermediate rows of one chunk. `standard` is x standardized, and exists only with a norm.
 struct Chunk {
   Index first, count;
   Tile standard, u, du, dz;
+  bool dz_is_cotangent;  // Read in place, not copied.
 };
 
 // dx = (g - mean(g) - standard * mean(g * standard)) / deviation, where g = du * scale.
@@ -42,7 +43,9 @@ void row_gradients(const LinearBackward& op, const Chunk& chunk, Part part, Scra
 
   for (Index r = 0; r < rows; ++r) {
     if (op.d_residual) copy(op.cotangent[item + r], n, op.d_residual[item + r]);
-    if (op.activation == Activation::kNone) load_row(op.cotangent[item + r], n, dz[r]);
+    if (op.activation == Activation::kNone && !chunk.dz_is_cotangent) {
+      load_row(op.cotangent[item + r], n, dz[r]);
+    }
     if (norm) {
       inverses[r] = norm.standardize(op.x[item + r], standard[r]);
       norm.affine(standard[r], u[r]);
@@ -130,10 +133,16 @@ void run(const LinearBackward& op, Context& context) {
   const Index fitting = kChunkFloats / (3 * narrow + wide) / kBlockDepth * kBlockDepth;
   const Index most = min(run, min(max(fitting, kBlockDepth), 8 * kBlockDepth));
   auto tile = [&](Index stride) { return Tile{context.shared(most * stride), stride}; };
-  Chunk chunk{0, 0, tile(op.norm_scale ? narrow : 0), tile(narrow), tile(narrow), tile(wide)};
+  const Tile dz = tile(wide);
+  Chunk chunk{0, 0, tile(op.norm_scale ? narrow : 0), tile(narrow), tile(narrow), dz, false};
 
   for (; chunk.first < op.items; chunk.first += chunk.count) {
     chunk.count = min(most, run - chunk.first % run);
+    const Pointer cotangent = op.cotangent[chunk.first];
+    chunk.dz_is_cotangent = op.activation == Activation::kNone &&
+                            is_padded_row(cotangent, op.outputs) &&
+                            op.cotangent.is_evenly_spaced(chunk.first, chunk.count);
+    chunk.dz = chunk.dz_is_cotangent ? Tile{floats(cotangent), op.cotangent.strides[0]} : dz;
     const Partition parts(context, chunk.count, chunk.count, op.inputs, op.outputs,
                           op.inputs * op.outputs, false);
     context.parallel_for(parts.tasks(), [&](Index task, Scratch& scratch) {
