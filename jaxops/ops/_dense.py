@@ -41,11 +41,14 @@ def _mlp_reference(
     return plus(plus(hidden @ weight2, bias2), residual)
 
 
-def _is_tall_and_thin(x: Any, weight: Any, activation: int, **others: Any) -> bool:
-    """Where the kernel's cost per row outweighs the row's few products, and it fuses little."""
-    plain = x.dtype == weight.dtype == "float32" and not activation and "norm_scale" not in others
-    inputs, outputs = weight.shape[-2:]
-    return plain and inputs <= 64 and inputs * outputs <= 4096 and math.prod(x.shape[:-1]) >= 1024
+def _is_bare_and_thin(x: Any, weight: Any, activation: int, **others: Any) -> bool:
+    """Where there is little to fuse, and too little arithmetic to repay the kernel's overheads."""
+    if not x.dtype == weight.dtype == "float32" or activation or "norm_scale" in others:
+        return False
+    rows, inputs, size = math.prod(x.shape[:-1]), x.shape[-1], math.prod(weight.shape[-2:])
+    tall = rows >= 1024 and inputs <= 64 and size <= 2**12
+    short = size >= 2**16 and (rows == 1 or (rows <= 8 and size < 2**18))
+    return tall or short
 
 
 _FUSED = {"norm_scale": "k", "norm_bias": "k", "residual": "*#b n"}
@@ -57,7 +60,7 @@ _linear = define_op(
     optional=("bias", *_FUSED),
     reference=_linear_reference,
     has_backward=True,
-    prefer_reference={"cpu": Preference("for many f32 rows and a tiny weight", _is_tall_and_thin)},
+    prefer_reference={"cpu": Preference("for some thin f32 products", _is_bare_and_thin)},
 )
 
 _mlp = define_op(

@@ -103,9 +103,12 @@ def test_per_example_gradients_are_one_call():
     assert custom_calls(each.lower(weight, x).compile().as_text(), "linear_backward") == 1
 
 
-@pytest.mark.parametrize(("outputs", "calls"), [(512, 0), (513, 1)])
-def test_the_default_leaves_tall_thin_products_to_xla(outputs, calls):
-    lowered = jax.jit(ops.linear).lower(np.ones((1024, 8), "f4"), np.ones((8, outputs), "f4"))
+@pytest.mark.parametrize(
+    ("m", "k", "n", "calls"),
+    [(1024, 8, 512, 0), (1024, 8, 513, 1), (1, 512, 512, 0), (8, 256, 256, 0), (8, 512, 512, 1)],
+)
+def test_the_default_leaves_thin_products_to_xla(m, k, n, calls):
+    lowered = jax.jit(ops.linear).lower(np.ones((m, k), "f4"), np.ones((k, n), "f4"))
     assert custom_calls(lowered.compile().as_text(), "linear") == calls
 
 
