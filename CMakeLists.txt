@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.20)
+cmake_minimum_required(VERSION 3.24)
 project(jaxops LANGUAGES CXX)
 
 option(JAXOPS_WERROR "Treat compiler warnings as errors" OFF)
@@ -19,12 +19,13 @@ execute_process(
   COMMAND "${Python_EXECUTABLE}" -c "import jaxlib; print(jaxlib.__path__[0])"
   OUTPUT_VARIABLE JAXLIB_DIR OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 
+set(warnings -Wall -Wextra -Wshadow)
+if(JAXOPS_WERROR)
+  list(APPEND warnings -Werror)
+endif()
 add_library(settings INTERFACE)
 target_include_directories(settings INTERFACE "${PROJECT_SOURCE_DIR}")
-target_compile_options(settings INTERFACE -Wall -Wextra -Wshadow)
-if(JAXOPS_WERROR)
-  target_compile_options(settings INTERFACE -Werror)
-endif()
+target_compile_options(settings INTERFACE ${warnings})
 if(JAXOPS_SANITIZE)
   set(sanitize -fsanitize=address,undefined -fno-sanitize-recover=all)
   target_compile_options(settings INTERFACE ${sanitize} -g1 -O1)
@@ -62,3 +63,5 @@ endif()
 if(JAXOPS_WIDE_VARIANT)
   add_variant(wide -DJAXOPS_WIDE -Wno-psabi)
 endif()
+
+include(ffi/gpu/modules.cmake)

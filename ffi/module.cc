@@ -1,56 +1,18 @@
-// The Python module: one XLA FFI handler per kernel, for each CPU variant that this processor has.
-#include <nanobind/nanobind.h>
-
-#include <new>
-#include <stdexcept>
-#include <string>
+// The CPU module: one XLA FFI handler per kernel, for each variant that this processor has.
+#include <cstring>
 
 #include "ffi/cpu/context.h"
-#include "ffi/ops/attention/op.h"
-#include "ffi/ops/conv/op.h"
-#include "ffi/ops/dense/op.h"
-#include "ffi/ops/layout/op.h"
-#include "ffi/ops/norm/op.h"
-#include "ffi/ops/rope/op.h"
-#include "xla/ffi/api/ffi.h"
-
-// Each kernel's name, and the struct of its op.h that checks a call.
-#define JAXOPS_KERNELS(X)              \
-  X(add, Add)                          \
-  X(attention, Attention)              \
-  X(conv2d, Conv2d)                    \
-  X(layer_norm, LayerNorm)             \
-  X(linear, Linear)                    \
-  X(linear_backward, LinearBackward)   \
-  X(max_pool2, MaxPool2)               \
-  X(mlp, Mlp)                          \
-  X(patch_embed, PatchEmbed)           \
-  X(rope, Rope)                        \
-  X(softmax, Softmax)                  \
-  X(upsample_add, UpsampleAdd)         \
-  X(window_attention, WindowAttention) \
-  X(window_partition, WindowPartition) \
-  X(window_unpartition, WindowUnpartition)
+#include "ffi/kernels.h"
 
 namespace jaxops {
 namespace {
-
-namespace ffi = xla::ffi;
-namespace nb = nanobind;
-
-// Must equal `INTERFACE_VERSION` in jaxops/_core/library.py. Raise both when a kernel's operands
-// or attributes change, so that a checkout never runs on an older build.
-constexpr int kInterfaceVersion = 1;
 
 using Kernel = void (*)(Call&, Context&);
 
 ffi::Error execute(const char* name, Kernel kernel, ffi::ThreadPool& pool,
                    const ffi::RemainingArgs& operands, const ffi::RemainingRets& results,
                    const ffi::Dictionary& attributes) {
-  auto error = [&](ffi::ErrorCode code, const char* what) {
-    return ffi::Error(code, std::string("jaxops ") + name + ": " + what);
-  };
-  try {
+  return guarded(name, [&] {
     Call call(operands, results, attributes);
     Context context(pool);
     for (size_t i = 0; i < results.size(); ++i) {
@@ -58,22 +20,17 @@ ffi::Error execute(const char* name, Kernel kernel, ffi::ThreadPool& pool,
       prefer_huge_pages(result->untyped_data(), result->size_bytes());
     }
     kernel(call, context);
-    return ffi::Error::Success();
-  } catch (const std::invalid_argument& e) {
-    return error(ffi::ErrorCode::kInvalidArgument, e.what());
-  } catch (const std::bad_alloc&) {
-    return error(ffi::ErrorCode::kResourceExhausted, "out of memory for scratch");
-  } catch (const std::exception& e) {
-    return error(ffi::ErrorCode::kInternal, e.what());
-  }
+  });
 }
+
+void zero(Bytes bytes) { std::memset(bytes.data, 0, bytes.size); }
 
 template <const char* kName, class Op, void (*kRun)(const Op&, Context&)>
 ffi::Error handle(ffi::ThreadPool pool, ffi::RemainingArgs operands, ffi::RemainingRets results,
                   ffi::Dictionary attributes) {
   auto kernel = [](Call& call, Context& context) {
     const Op op(call);
-    if (call.start()) kRun(op, context);
+    if (call.start(zero)) kRun(op, context);
   };
   return execute(kName, kernel, pool, operands, results, attributes);
 }
@@ -85,9 +42,6 @@ nb::capsule capsule() {
       ffi::Ffi::Bind().Ctx<ffi::ThreadPool>().RemainingArgs().RemainingRets().Attrs());
   return nb::capsule(reinterpret_cast<void*>(handler));
 }
-
-#define JAXOPS_NAME(name, Op) constexpr char k##Op##Name[] = #name;
-JAXOPS_KERNELS(JAXOPS_NAME)
 
 }  // namespace
 
@@ -141,7 +95,6 @@ static nb::dict variants() {
 }  // namespace jaxops
 
 NB_MODULE(_jaxops_cpu, module) {
-  module.attr("interface_version") = jaxops::kInterfaceVersion;
-  module.attr("ffi_version") = nanobind::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+  jaxops::export_versions(module);
   module.def("variants", &jaxops::variants);
 }

@@ -1,11 +1,17 @@
 import json
+import os
 
 import jax
 import pytest
 from hypothesis import settings
 
+from tests.emulator import device
 from tests.models import scenes
 
+# `JAX_PLATFORMS=cuda pytest -m kernel` tests a GPU.
+jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
+if "JAXOPS_EMULATED" in os.environ:
+    device.install(os.environ["JAXOPS_EMULATED"])
 jax.config.update("jax_num_cpu_devices", 4)
 jax.config.update("jax_default_matmul_precision", "highest")
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=25, database=None)

@@ -1,7 +1,6 @@
 #include "ffi/common/call.h"
 
 #include <algorithm>
-#include <cstring>
 #include <map>
 #include <memory>
 #include <stdexcept>
@@ -59,6 +58,11 @@ Index stride_of(const Buffer& buffer, size_t axis) {
   Index stride = 1;
   for (size_t i = axis + 1; i < dims.size(); ++i) stride = checked_product(stride, dims[i]);
   return stride;
+}
+
+Bytes bytes_of(const Buffer& buffer) {
+  return {static_cast<char*>(buffer.data.untyped_data()),
+          static_cast<Index>(buffer.data.size_bytes())};
 }
 
 DType dtype_of(const Buffer& buffer, Role role) {
@@ -208,6 +212,13 @@ Tensor Call::optional_sum(const char* name, const char* axes) {
   return state_->claim(name, axes, Role::kSum, false);
 }
 
+Bytes Call::workspace() {
+  Buffer* buffer = state_->find("workspace", true);
+  if (buffer == nullptr) return {};
+  require(optional_output("workspace", "_").base.dtype == DType::kF32, "`workspace` must be f32");
+  return bytes_of(*buffer);
+}
+
 Index Call::items() const { return state_->items; }
 Index Call::size(char axis) const { return state_->sizes.at(axis); }
 void Call::set_size(char axis, Index size) { state_->sizes[axis] = size; }
@@ -237,12 +248,12 @@ void Call::require(bool condition, const char* message) const {
   if (!condition) fail(message);
 }
 
-bool Call::start() {
+bool Call::start(const std::function<void(Bytes)>& zero) {
   bool has_work = false;
   for (const Buffer& buffer : state_->buffers) {
     if (!buffer.claimed) fail("`" + buffer.name + "` is not one of its buffers, or comes twice");
     if (!buffer.is_result || buffer.data.element_count() == 0) continue;
-    if (buffer.is_sum) std::memset(buffer.data.untyped_data(), 0, buffer.data.size_bytes());
+    if (buffer.is_sum) zero(bytes_of(buffer));
     has_work = state_->items > 0;
   }
   return has_work;

@@ -6,6 +6,8 @@
 // A buffer whose size along a batch axis is not the batch's is shared along it: index 0 is used.
 #pragma once
 
+#include <functional>
+
 #include "ffi/common/tensor.h"
 
 namespace xla::ffi {
@@ -15,6 +17,11 @@ class RemainingRets;
 }  // namespace xla::ffi
 
 namespace jaxops {
+
+struct Bytes {
+  char* data;
+  Index size;
+};
 
 // `axes` has one character per axis after the batch: a digit is a fixed size, and a letter must
 // have one size wherever it appears. A '#' before a letter also admits 1. Every failed check
@@ -34,6 +41,8 @@ class Call {
   Tensor optional_output(const char* name, const char* axes);
   // An f32 result that items add to, and so may share. It starts as zeros.
   Tensor optional_sum(const char* name, const char* axes);
+  // The f32 result "workspace", which holds nothing before or after the call. Empty if left out.
+  Bytes workspace();
 
   Index items() const;
   Index size(char axis) const;
@@ -47,8 +56,8 @@ class Call {
   Activation activation() const;
   void require(bool condition, const char* message) const;
 
-  // Ends the checks and zeroes the sums. Returns whether a kernel has anything to write.
-  bool start();
+  // Ends the checks and has `zero` clear the sums. Returns whether a kernel has anything to write.
+  bool start(const std::function<void(Bytes)>& zero);
 
  private:
   struct State;

@@ -7,7 +7,18 @@
 
 #include <cstdint>
 
+#if defined(__CUDACC__) || defined(__HIP__)
+#define JAXOPS_INLINE inline __attribute__((host, device, always_inline))
+#else
 #define JAXOPS_INLINE inline __attribute__((always_inline))
+#endif
+
+// Keeps a GPU compiler from unrolling a loop that is short or seldom runs.
+#if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
+#define JAXOPS_ROLLED _Pragma("unroll 1")
+#else
+#define JAXOPS_ROLLED
+#endif
 
 namespace jaxops {
 
@@ -53,6 +64,7 @@ struct Tensor {
 
   JAXOPS_INLINE Pointer operator[](Index item) const {
     Index offset = 0;
+    JAXOPS_ROLLED
     for (int axis = 0; axis + 1 < rank; ++axis) {
       offset += item % sizes[axis] * strides[axis];
       item /= sizes[axis];

@@ -4,6 +4,7 @@
 // dependent multiply-adds, too long for the processor to overlap with the next by itself.
 #pragma once
 
+#include "ffi/common/normal_tail.h"
 #include "ffi/cpu/simd.h"
 
 namespace jaxops::JAXOPS_VARIANT {
@@ -48,17 +49,13 @@ JAXOPS_INLINE Vec exp_negative(Vec x) {
   return one[0];
 }
 
-// |x|, up to where the normal distribution's tail is 0 in f32.
-JAXOPS_INLINE Vec tail_argument(Vec x) { return smaller(splat(16.0f), absolute(x)); }
+JAXOPS_INLINE Vec tail_argument(Vec x) { return smaller(splat(NormalTailFit::kEnd), absolute(x)); }
 
-// erfc(x / sqrt(2)) / 2 for a `tail_argument`, within 3e-7. The polynomial is a minimax fit of its
-// base-2 logarithm, weighted by its square root; unlike 1 - erf, that keeps the tail's digits.
+// erfc(x / sqrt(2)) / 2 for a `tail_argument`.
 template <int N>
 JAXOPS_INLINE void normal_tail(const Vec (&x)[N], Vec (&tail)[N]) {
-  constexpr float kFit[] = {-2.3605817e-07f,  4.7622234e-06f, -2.94309075e-06f,
-                            -0.000628826208f, 0.00777118141f, -0.053025417f,
-                            -0.459026605f,    -1.15112555f,   -1.0f};
-  polynomial(kFit, x, tail);
+  constexpr NormalTailFit kFit;
+  polynomial(kFit.coefficients, x, tail);
   exp2_negative(tail);
 }
 

@@ -5,34 +5,18 @@ import importlib
 import os
 import re
 import warnings
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import jax
 
-# Must equal `kInterfaceVersion` in ffi/module.cc.
-INTERFACE_VERSION = 1
+# Must equal `kInterfaceVersion` in ffi/kernels.h.
+INTERFACE_VERSION = 2
 
 
 def target_name(kernel: str) -> str:
     return f"jaxops_{kernel}"
-
-
-@dataclass(frozen=True)
-class Library:
-    """What loading found. `problem` says why there are no kernels, if there are none."""
-
-    variants: tuple[str, ...] = ()
-    variant: str = ""
-    kernels: frozenset[str] = frozenset()
-    problem: str = ""
-
-    def check_variant(self) -> None:
-        if self.variants and self.variant not in self.variants:
-            raise ValueError(
-                f"JAXOPS_CPU_VARIANT is {self.variant!r}, but this processor and build "
-                f"have only {', '.join(self.variants)}."
-            )
 
 
 def _jaxlib_ffi_version() -> tuple[int, ...]:
@@ -40,39 +24,116 @@ def _jaxlib_ffi_version() -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"#define XLA_FFI_API_(?:MAJOR|MINOR) (\d+)", header)))
 
 
-def _unusable(cause: str) -> Library:
-    return Library(
-        problem=f"jaxops has no native CPU kernels: {cause}. To rebuild them, run "
-        "`pip install --force-reinstall --no-deps .` in the jaxops checkout."
-    )
+_allow_partitioning = functools.cache(jax.ffi.register_ffi_target_as_batch_partitionable)
 
 
-def _load() -> Library:
-    try:
-        module = importlib.import_module("_jaxops_cpu")
-        offered = _jaxlib_ffi_version()
-    except (ImportError, OSError) as error:
-        return _unusable(f"they did not load ({error})")
-    if module.interface_version != INTERFACE_VERSION:
-        return _unusable("they were built from another version of jaxops")
-    # Registering a handler that is too new would stop JAX's whole CPU back end from starting.
-    if module.ffi_version[0] != offered[0] or module.ffi_version > offered:
-        return _unusable(
-            f"they were built for XLA FFI version {module.ffi_version} and this jaxlib "
-            f"has {offered}"
+class Library:
+    """One native module. `module` is `None` if it cannot be used."""
+
+    kind: str  # The key of an op's `prefer_reference`.
+
+    def __init__(self, title: str, module_name: str, build_option: str = "") -> None:
+        self.title = title
+        self.kernels: frozenset[str] = frozenset()
+        self._command = f"pip install --force-reinstall --no-deps .{build_option}"
+        self.module, self._cause = self._import(module_name)
+
+    @staticmethod
+    def _import(name: str) -> tuple[Any, str]:
+        try:
+            module = importlib.import_module(name)
+            offered = _jaxlib_ffi_version()
+        except (ImportError, OSError) as error:
+            return None, f"they did not load ({error})"
+        if module.interface_version != INTERFACE_VERSION:
+            return None, "they were built from another version of jaxops"
+        # Registering a handler that is too new would stop JAX's whole back end from starting.
+        if module.ffi_version[0] != offered[0] or module.ffi_version > offered:
+            return None, (
+                f"they were built for XLA FFI version {module.ffi_version} and this jaxlib "
+                f"has {offered}"
+            )
+        return module, ""
+
+    def _register(self, handlers: Mapping[str, Any], xla_platform: str) -> None:
+        for kernel, handler in handlers.items():
+            jax.ffi.register_ffi_target(target_name(kernel), handler, platform=xla_platform)
+            _allow_partitioning(target_name(kernel))
+        self.kernels = frozenset(handlers)
+
+    def _explain(self, cause: str) -> str:
+        return (
+            f"jaxops has no native {self.title} kernels: {cause}. To rebuild them, run "
+            f"`{self._command}` in the jaxops checkout."
         )
-    variants = module.variants()
-    variant = os.environ.get("JAXOPS_CPU_VARIANT") or next(iter(variants))
-    handlers = variants.get(variant, {})
-    for kernel, handler in handlers.items():
-        jax.ffi.register_ffi_target(target_name(kernel), handler, platform="cpu")
-        jax.ffi.register_ffi_target_as_batch_partitionable(target_name(kernel))
-    return Library(tuple(variants), variant, frozenset(handlers))
+
+    def problem(self) -> str:
+        """Why the kernels cannot run, if they cannot."""
+        return self._cause and self._explain(self._cause)
+
+
+class CpuLibrary(Library):
+    kind = "cpu"
+
+    def __init__(self) -> None:
+        super().__init__("CPU", "_jaxops_cpu")
+        variants = self.module.variants() if self.module else {}
+        self.variants: tuple[str, ...] = tuple(variants)
+        self.variant: str = os.environ.get("JAXOPS_CPU_VARIANT") or next(iter(variants), "")
+        self._register(variants.get(self.variant, {}), "cpu")
+
+    def problem(self) -> str:
+        if self.variants and self.variant not in self.variants:
+            raise ValueError(
+                f"JAXOPS_CPU_VARIANT is {self.variant!r}, but this processor and build "
+                f"have only {', '.join(self.variants)}."
+            )
+        return super().problem()
+
+
+class GpuLibrary(Library):
+    kind = "gpu"
+
+    def __init__(self, title: str, module_name: str, platform: str, xla_platform: str) -> None:
+        super().__init__(title, module_name, f" -C cmake.define.JAXOPS_GPU={title.lower()}")
+        self._platform = platform
+        if self.module:
+            self._register(self.module.handlers(), xla_platform)
+
+    @functools.cached_property
+    def _fault(self) -> str:
+        """What the self-test finds on one device of each kind."""
+        try:
+            devices = jax.local_devices(backend=self._platform)
+        except RuntimeError:  # The program is being lowered for another machine.
+            return ""
+        for kind, device in {d.device_kind: d for d in reversed(devices)}.items():
+            if fault := self.module.check_device(device.local_hardware_id):
+                return (
+                    f"those built for {self.module.architectures} failed their self-test on "
+                    f"{kind} ({fault})"
+                )
+        return ""
+
+    def problem(self) -> str:
+        return super().problem() or (self._fault and self._explain(self._fault))
 
 
 # Loaded on import, so that an exported program finds its targets without tracing an op. Problems
 # are reported on first use.
-CPU = _load()
+CPU = CpuLibrary()
+LIBRARIES: dict[str, Library] = {
+    "cpu": CPU,
+    "cuda": GpuLibrary("CUDA", "_jaxops_cuda", "cuda", "CUDA"),
+    "rocm": GpuLibrary("HIP", "_jaxops_hip", "rocm", "ROCM"),
+}
+
+
+def platform_of(device: Any) -> str:
+    """The name by which JAX lowers for a device. `device.platform` says only "gpu"."""
+    if device.platform != "gpu":
+        return device.platform
+    return next((name for name in LIBRARIES if name in device.client.platform_version), "gpu")
 
 
 @functools.cache
@@ -82,14 +143,14 @@ def _warn_once(problem: str) -> None:
 
 def has_kernel(kernel: str, platform: str, *, required: bool) -> bool:
     """Whether `kernel` can run on `platform`. If `required`, raises where it cannot."""
-    if platform == "cpu":
-        CPU.check_variant()
-        if kernel in CPU.kernels:
+    if library := LIBRARIES.get(platform):
+        problem = library.problem()
+        if problem and required:
+            raise RuntimeError(problem)
+        if problem:
+            _warn_once(problem)
+        elif kernel in library.kernels:
             return True
-        if CPU.problem and required:
-            raise RuntimeError(CPU.problem)
-        if CPU.problem:
-            _warn_once(CPU.problem)
     if required:
         raise NotImplementedError(
             f"{kernel}: there is no native kernel for {platform}. "

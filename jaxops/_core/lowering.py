@@ -1,7 +1,10 @@
 """Lowers a primitive to its custom call or to its reference."""
 
+import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import jax
@@ -14,38 +17,55 @@ from jaxops._core import library, partitioning
 from jaxops._core.placement import Placement
 from jaxops._core.plan import Plan
 
-PLATFORMS = ("cpu",)  # Those with a library. Every other takes the reference.
-
-
-def _uses_kernel(plan: Plan, kernel: str, platform: str, avals: Sequence[Any]) -> bool:
-    if plan.role == "tangent":
-        return False
-    preference = None if plan.strict else plan.op.prefer_reference.get(platform)
-    inputs = dict(zip(plan.names, avals, strict=False))
-    if preference and (preference.when is None or preference.when(**inputs, **dict(plan.options))):
-        return False
-    return library.has_kernel(kernel, platform, required=plan.strict)
-
 
 def lower(
     primitive: Primitive, platform: str | None, ctx: Any, *values: Any, plan: Plan
 ) -> Sequence[Any]:
-    kernel = plan.op.name + "_backward" * (plan.role == "backward")
+    backward = plan.role == "backward"
+    kernel = plan.op.name + "_backward" * backward
     platform = platform or "/".join(ctx.platforms or ctx.module_context.platforms)
-    if not _uses_kernel(plan, kernel, platform, ctx.avals_in):
+    kind = library.LIBRARIES[platform].kind if platform in library.LIBRARIES else ""
+    if (
+        plan.role == "tangent"
+        or plan.prefers_reference(kind, ctx.avals_in)
+        or not library.has_kernel(kernel, platform, required=plan.strict)
+    ):
+        plan = replace(plan, narrows=kind == "gpu" and plan.role == "forward")
         return mlir.lower_fun(plan.reference)(ctx, *values)
 
     placement = Placement(ctx.avals_in, plan.rank)
     if placement.mesh.explicit_axes:
         return mlir.lower_fun(partial(_on_each_shard, primitive, plan, placement))(ctx, *values)
+    if kind == "gpu" and not plan.narrows:
+        return mlir.lower_fun(partial(_with_gpu_buffers, primitive, plan))(ctx, *values)
 
-    backward = plan.role == "backward"
+    results = [plan.names[i] for i in plan.wrt] if backward else ["out"]
     attributes = {
         "operands": ",".join(plan.names + ("cotangent",) * backward),
-        "results": ",".join(plan.names[i] for i in plan.wrt) if backward else "out",
+        "results": ",".join(results + ["workspace"] * bool(plan.workspace)),
         **{k: np.float32(v) if isinstance(v, float) else np.int64(v) for k, v in plan.options},
     }
+    if kind == "gpu":
+        attributes["allow_tf32"] = np.int64(_allows_tf32(plan.precision))
     return partitioning.custom_call(ctx, values, library.target_name(kernel), attributes, plan)
+
+
+def _allows_tf32(precision: str | None) -> bool:
+    """False for "highest", and for the dot algorithms that keep more bits than TF32 does."""
+    return not re.fullmatch(r"highest|float32|F(32|64)_.*|.*_X\d", precision or "")
+
+
+def _with_gpu_buffers(primitive: Primitive, plan: Plan, *operands: Array) -> list[Array]:
+    """A GPU kernel takes its factors in one dtype, and allocates nothing."""
+    size = plan.op.gpu_workspace
+    workspace = size(plan.role, **plan.arguments(operands)) if size else 0
+    plan = replace(plan, strict=True, narrows=True, workspace=workspace)
+    narrowed = [
+        x.astype(operands[0].dtype) if name in plan.op.factors else x
+        for name, x in zip_longest(plan.names, operands)
+    ]
+    results = primitive.bind(*narrowed, plan=plan)
+    return results[:-1] if workspace else results
 
 
 def _on_each_shard(

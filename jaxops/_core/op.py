@@ -34,6 +34,8 @@ def define_op(
     same_dtype: tuple[str, ...] = (),
     has_backward: bool = False,
     prefer_reference: Mapping[str, Preference] | None = None,
+    factors: tuple[str, ...] = (),
+    gpu_workspace: Callable[..., int] | None = None,
 ) -> Callable[..., Array]:
     """Declares an op, and returns `call(*arrays, implementation, **options)`.
 
@@ -49,7 +51,11 @@ def define_op(
       masks: The inputs that are boolean. All others are floating-point.
       same_dtype: Inputs that must have one dtype.
       has_backward: Whether a kernel `<name>_backward` gives the gradients.
-      prefer_reference: The platforms where the default is the reference, although a kernel exists.
+      prefer_reference: Why the default on a "cpu" or "gpu" is the reference, and not the kernel.
+      factors: Inputs that a GPU rounds to the first one's dtype, for its matrix cores. Where the
+        default there is the reference, that gets them so too, and should use `in_dtype_of_weight`.
+      gpu_workspace: The floats per item that a GPU kernel needs besides its results. It takes the
+        role, "forward" or "backward", and then the inputs' types and the options by name.
 
     Options are static ints, bools and floats, and reach the kernel as attributes.
     """
@@ -67,6 +73,8 @@ def define_op(
         same_dtype,
         has_backward,
         prefer_reference or {},
+        factors,
+        gpu_workspace,
     )
 
     # Compiled, so that an eager call neither repeats the checks nor copies weights to reshape them.
@@ -121,7 +129,8 @@ def _apply(
             raise ValueError(f"{op.name}: {error}") from None
 
     strict = implementation == "native"
-    plan = Plan(op, tuple(arrays), options, op.output.shape(sizes), len(batch), strict)
+    precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
+    plan = Plan(op, tuple(arrays), options, op.output.shape(sizes), len(batch), strict, precision)
     operands = [
         jnp.expand_dims(x, range(len(batch) + len(op.inputs[name].axes) - x.ndim))
         for name, x in arrays.items()

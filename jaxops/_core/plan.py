@@ -39,6 +39,8 @@ class Declaration:
     same_dtype: tuple[str, ...]
     has_backward: bool
     prefer_reference: Mapping[str, Preference]
+    factors: tuple[str, ...]
+    gpu_workspace: Callable[..., int] | None
 
 
 @dataclass(frozen=True, repr=False)
@@ -52,8 +54,11 @@ class Plan:
       item_shape: The output's shape after the batch axes.
       rank: The number of batch axes; the first `mapped` of them come from `vmap`.
       strict: Whether a missing kernel is an error.
+      precision: JAX's matmul precision where the op was called. Lowering happens elsewhere.
       summed: For each gradient of "backward", the batch axes that it is summed over. Only a
         weight's gradient has any, and it is always f32.
+      narrows: Whether the op's `factors` take the first input's dtype. Set in lowering for a GPU.
+      workspace: The floats per item of one more result, for a GPU kernel's own use. Likewise.
     """
 
     op: Declaration
@@ -62,10 +67,13 @@ class Plan:
     item_shape: Shape
     rank: int
     strict: bool
+    precision: str | None
     role: Literal["forward", "tangent", "backward"] = "forward"
     mapped: int = 0
     wrt: tuple[int, ...] = ()
     summed: tuple[tuple[bool, ...], ...] = ()
+    narrows: bool = False
+    workspace: int = 0
 
     def __repr__(self) -> str:
         words = [*self.names, *(f"{key}={value}" for key, value in self.options)]
@@ -74,13 +82,24 @@ class Plan:
     def is_weight(self, index: int) -> bool:
         return self.op.inputs[self.names[index]].is_weight
 
+    def arguments(self, operands: Sequence[Any]) -> dict[str, Any]:
+        """The inputs and options by name."""
+        return dict(zip(self.names, operands, strict=False)) | dict(self.options)
+
+    def prefers_reference(self, kind: str, operands: Sequence[Any]) -> bool:
+        preference = None if self.strict else self.op.prefer_reference.get(kind)
+        if preference is None:
+            return False
+        return preference.when is None or preference.when(**self.arguments(operands))
+
     def batch(self, operands: Sequence[Any]) -> Shape:
         return jnp.broadcast_shapes(*(x.shape[: self.rank] for x in operands))
 
     def results(self, operands: Sequence[Any]) -> list[jax.ShapeDtypeStruct]:
         batch = self.batch(operands)
+        workspace = [jax.ShapeDtypeStruct((*batch, self.workspace), "f4")] * bool(self.workspace)
         if self.role != "backward":
-            return [jax.ShapeDtypeStruct(batch + self.item_shape, operands[0].dtype)]
+            return [jax.ShapeDtypeStruct(batch + self.item_shape, operands[0].dtype), *workspace]
         return [
             jax.ShapeDtypeStruct(
                 tuple(1 if s else size for s, size in zip(summed, batch, strict=True))
@@ -88,10 +107,14 @@ class Plan:
                 jnp.float32 if self.is_weight(i) else operands[i].dtype,
             )
             for i, summed in zip(self.wrt, self.summed, strict=True)
-        ]
+        ] + workspace
 
     def reference(self, *operands: Array) -> list[Array]:
         """What the primitive computes, in plain JAX."""
+        with jax.default_matmul_precision(self.precision):
+            return self._reference(operands)
+
+    def _reference(self, operands: Sequence[Array]) -> list[Array]:
         count = len(self.names)
         inputs = operands[:count]
         if self.role == "forward":
@@ -122,7 +145,8 @@ class Plan:
         wide = jnp.float64 if jnp.float64 in floats else jnp.float32
         arguments: dict[str, Array | None] = dict.fromkeys(self.op.inputs)
         for name, x in zip(self.names, inputs, strict=True):
-            arguments[name] = x if x.dtype == bool else x.astype(wide)
+            dtype = inputs[0].dtype if self.narrows and name in self.op.factors else wide
+            arguments[name] = x if x.dtype == bool else x.astype(dtype)
         return self.op.reference(**arguments, **dict(self.options)).astype(inputs[0].dtype)
 
 

@@ -17,7 +17,7 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir, xla
 
-from jaxops._core import lowering
+from jaxops._core import library, lowering
 from jaxops._core.placement import Placement, align
 from jaxops._core.plan import Plan, substitute
 
@@ -34,7 +34,7 @@ def _primitive(op: str, role: str) -> Primitive:
     ad.primitive_jvps[primitive] = _jvp
     ad.primitive_transposes[primitive] = _transpose
     mlir.register_lowering(primitive, partial(lowering.lower, primitive, None))
-    for platform in lowering.PLATFORMS:
+    for platform in library.LIBRARIES:
         mlir.register_lowering(primitive, partial(lowering.lower, primitive, platform), platform)
     return primitive
 

@@ -11,8 +11,11 @@ from jaxtyping import Array, Bool, Float
 
 from jaxops._core import options
 from jaxops._core.op import as_array, define_op
+from jaxops._core.plan import Preference
 from jaxops._core.selection import Implementation
 from jaxops.ops._math import halved, partition, plus, pool_cells, unpartition
+
+_WIDEST_GPU_HEAD = 256  # The last of `HeadWidths` in ffi/gpu/instances.h.
 
 
 def _attention_reference(
@@ -43,6 +46,11 @@ def _attention_reference(
     return jnp.einsum("hqk,khe->qhe", weights, v) / jnp.where(total == 0, 1, total)
 
 
+def _suits_no_gpu_kernel(q: Any, k: Any, **_: Any) -> bool:
+    """With few queries, few warps would walk all the keys, and the scores are small anyway."""
+    return q.shape[-1] > _WIDEST_GPU_HEAD or (q.shape[-3] <= 16 and k.shape[-3] >= 1024)
+
+
 _attention = define_op(
     "attention",
     inputs={
@@ -58,6 +66,9 @@ _attention = define_op(
     masks=("mask", "key_valid"),
     same_dtype=("q", "k", "v"),
     reference=_attention_reference,
+    prefer_reference={
+        "gpu": Preference("for very wide heads, or few queries on many keys", _suits_no_gpu_kernel)
+    },
 )
 
 
@@ -109,6 +120,10 @@ _window_attention = define_op(
     optional=("pad",),
     derive=_window_attention_sizes,
     reference=_window_attention_reference,
+    prefer_reference={
+        "gpu": Preference("for very wide heads", lambda qkv, **_: qkv.shape[-1] > _WIDEST_GPU_HEAD)
+    },
+    factors=("pad",),
 )
 
 

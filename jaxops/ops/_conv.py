@@ -11,8 +11,9 @@ from jaxtyping import Array, Float
 
 from jaxops._core import options
 from jaxops._core.op import define_op
+from jaxops._core.plan import Preference
 from jaxops._core.selection import Implementation
-from jaxops.ops._math import Activation, activate, activation_code, plus
+from jaxops.ops._math import Activation, activate, activation_code, in_dtype_of_weight, plus
 
 Pair: TypeAlias = int | tuple[int, int]
 Padding: TypeAlias = int | tuple[Pair, Pair]
@@ -81,7 +82,8 @@ def _convolve(x: Array, kernel: Array, groups: int, o: Mapping[str, int]) -> Arr
 def _conv2d_reference(
     x: Array, kernel: Array, bias: Array | None, groups: int, activation: int, **geometry: int
 ) -> Array:
-    return activate(plus(_convolve(x, kernel, groups, geometry), bias), activation)
+    product = in_dtype_of_weight(partial(_convolve, groups=groups, o=geometry), x, kernel)
+    return activate(plus(product, bias), activation)
 
 
 def _conv2d_sizes(sizes: Mapping[str, int], groups: int, **geometry: int) -> dict[str, int]:
@@ -98,6 +100,10 @@ def _conv2d_sizes(sizes: Mapping[str, int], groups: int, **geometry: int) -> dic
     return _output_size(sizes["h"], sizes["w"], sizes, geometry)
 
 
+def _mixes_channels(x: Any, kernel: Any, groups: int, **_: Any) -> bool:
+    return not groups == x.shape[-1] == kernel.shape[-1]
+
+
 _conv2d = define_op(
     "conv2d",
     inputs={"x": "*b h w c", "kernel": "i j g o", "bias": "o"},
@@ -105,6 +111,8 @@ _conv2d = define_op(
     optional=("bias",),
     derive=_conv2d_sizes,
     reference=_conv2d_reference,
+    prefer_reference={"gpu": Preference("unless depthwise", _mixes_channels)},
+    factors=("kernel",),
 )
 
 
@@ -117,7 +125,9 @@ def _patch_embed_reference(
     **geometry: int,
 ) -> Array:
     pixels = jnp.moveaxis(pixels, 0, -1) if planar else pixels
-    return plus(plus(_convolve(pixels, kernel, 1, geometry), bias), position)
+    return plus(
+        _conv2d_reference(pixels, kernel, bias, groups=1, activation=0, **geometry), position
+    )
 
 
 def _patch_embed_sizes(sizes: Mapping[str, int], planar: bool, **geometry: Any) -> dict[str, int]:
@@ -143,6 +153,8 @@ _patch_embed = define_op(
     optional=("bias", "position"),
     derive=_patch_embed_sizes,
     reference=_patch_embed_reference,
+    prefer_reference={"gpu": Preference("a dense convolution, which the vendor's library tunes")},
+    factors=("kernel",),
 )
 
 

@@ -3,15 +3,25 @@
 import math
 from typing import Any, TypeAlias
 
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxops._core import options
 from jaxops._core.op import define_op
 from jaxops._core.plan import Preference
 from jaxops._core.selection import Implementation
-from jaxops.ops._math import Activation, activate, activation_code, normalize, plus
+from jaxops.ops._math import (
+    Activation,
+    activate,
+    activation_code,
+    in_dtype_of_weight,
+    normalize,
+    plus,
+)
 
 Norm: TypeAlias = tuple[Float[Array, "k"], Float[Array, "k"]]
+
+_WIDEST_GPU_MLP = 192  # The last of `MlpWidths` in ffi/gpu/instances.h.
 
 
 def _linear_reference(
@@ -24,7 +34,7 @@ def _linear_reference(
     activation: int,
     eps: float,
 ) -> Array:
-    product = normalize(x, norm_scale, norm_bias, eps) @ weight
+    product = in_dtype_of_weight(jnp.matmul, normalize(x, norm_scale, norm_bias, eps), weight)
     return plus(activate(plus(product, bias), activation), residual)
 
 
@@ -38,7 +48,7 @@ def _mlp_reference(
     **first_layer: Any,
 ) -> Array:
     hidden = _linear_reference(x, weight1, bias1, residual=None, **first_layer)
-    return plus(plus(hidden @ weight2, bias2), residual)
+    return plus(plus(in_dtype_of_weight(jnp.matmul, hidden, weight2), bias2), residual)
 
 
 def _is_bare_and_thin(x: Any, weight: Any, activation: int, **others: Any) -> bool:
@@ -51,6 +61,36 @@ def _is_bare_and_thin(x: Any, weight: Any, activation: int, **others: Any) -> bo
     return tall or short
 
 
+def _is_large(weight: Any, **_: Any) -> bool:
+    """Where a product may be bound by its arithmetic, and not by the traffic that fusing saves."""
+    return math.prod(weight.shape[-2:]) > 2**16
+
+
+def _is_too_wide_to_fuse(x: Any, weight2: Any, **_: Any) -> bool:
+    return max(x.shape[-1], weight2.shape[-1]) > _WIDEST_GPU_MLP
+
+
+def _row_floats(width: int, dtype: Any) -> int:
+    """What `Context::take_rows` takes: whole chunks of 16 bytes."""
+    return -(-width * jnp.dtype(dtype).itemsize // 16) * 4
+
+
+def _linear_workspace(role: str, x: Any, weight: Any, activation: int, **others: Any) -> int:
+    """See ffi/ops/dense/gpu_backward.cu."""
+    if role == "forward":
+        return 0
+    k, n = weight.shape[-2:]
+    for_norm = _row_floats(k, x.dtype) + 2 * _row_floats(k, "f4") if "norm_scale" in others else 0
+    for_activation = _row_floats(n, x.dtype) if activation else 0
+    # A partial sum of the weight's gradient for every 256 rows, or as many as are in proportion.
+    for_parts = min(-(-k * n // 256), k + n) if math.prod(x.shape[:-1]) >= 512 else 0
+    return for_norm + for_activation + for_parts
+
+
+def _mlp_workspace(role: str, x: Any, weight2: Any, **_: Any) -> int:
+    return _row_floats(weight2.shape[-2], x.dtype) if _is_too_wide_to_fuse(x, weight2) else 0
+
+
 _FUSED = {"norm_scale": "k", "norm_bias": "k", "residual": "*#b n"}
 
 _linear = define_op(
@@ -60,7 +100,12 @@ _linear = define_op(
     optional=("bias", *_FUSED),
     reference=_linear_reference,
     has_backward=True,
-    prefer_reference={"cpu": Preference("for some thin f32 products", _is_bare_and_thin)},
+    prefer_reference={
+        "cpu": Preference("for some thin f32 products", _is_bare_and_thin),
+        "gpu": Preference("for large weights", _is_large),
+    },
+    factors=("weight",),
+    gpu_workspace=_linear_workspace,
 )
 
 _mlp = define_op(
@@ -69,6 +114,11 @@ _mlp = define_op(
     output="*b n",
     optional=("bias1", "bias2", *_FUSED),
     reference=_mlp_reference,
+    prefer_reference={
+        "gpu": Preference(f"beyond {_WIDEST_GPU_MLP} channels", _is_too_wide_to_fuse)
+    },
+    factors=("weight1", "weight2"),
+    gpu_workspace=_mlp_workspace,
 )
 
 
@@ -128,8 +178,8 @@ def mlp(
 ) -> Float[Array, "*b n"]:
     """Computes `activation(layer_norm(x) @ weight1 + bias1) @ weight2 + bias2 + residual`.
 
-    The hidden layer is never stored. The keywords are those of `linear`; a transformer's pre-norm
-    MLP is `mlp(x, ..., norm=(scale, bias), residual=x)`.
+    The hidden layer is never stored, except on a GPU if `k` or `n` is over 192. The keywords are
+    those of `linear`; a pre-norm MLP is `mlp(x, ..., norm=(scale, bias), residual=x)`.
     """
     return _mlp(
         x,

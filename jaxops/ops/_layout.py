@@ -51,7 +51,7 @@ def _upsample_add_reference(lateral: Array, coarse: Array) -> Array:
 
 
 # These run at the speed of a copy either way.
-_FUSIBLE = {"cpu": Preference("as fast, and XLA can fuse it into its neighbours")}
+_FUSIBLE = dict.fromkeys(("cpu", "gpu"), Preference("XLA can fuse it into its neighbours"))
 
 _add = define_op(
     "add",

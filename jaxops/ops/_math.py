@@ -34,6 +34,11 @@ def plus(x: Array, term: Array | None) -> Array:
     return x if term is None else x + jnp.expand_dims(term, range(x.ndim - term.ndim))
 
 
+def in_dtype_of_weight(product: Callable[..., Array], x: Array, weight: Array) -> Array:
+    """`product(x, weight)`. For a half-precision `weight`, XLA then picks its matrix cores."""
+    return product(x.astype(weight.dtype), weight).astype(x.dtype)
+
+
 def normalize(x: Array, scale: Array | None, bias: Array | None, eps: float) -> Array:
     """Layer norm of a vector, or nothing if `scale` is `None`."""
     if scale is None:

@@ -8,8 +8,9 @@ namespace jaxops {
 // An operand of shape [heads, queries, keys], any axis of which may be broadcast.
 struct ScoreOperand {
   Tensor tensor;
-  Index head_stride, query_stride, key_stride;
+  Index head_stride = 0, query_stride = 0, key_stride = 0;
 
+  explicit ScoreOperand(const Tensor& tensor_) : tensor(tensor_) {}
   ScoreOperand(Call& call, const char* name, const Tensor& tensor_)
       : tensor(tensor_),
         head_stride(call.stride(name, 0)),

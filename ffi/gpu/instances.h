@@ -1,0 +1,13 @@
+// The sizes for which kernels are compiled. Each is built for every type of `with_factor`, and
+// takes a few seconds per architecture. A call runs on the least that holds it.
+#pragma once
+
+#include <utility>
+
+namespace jaxops::gpu {
+
+// The last of each is a limit that jaxops/ops and docs/gpu.md repeat.
+using HeadWidths = std::integer_sequence<int, 32, 64, 96, 128, 256>;
+using MlpWidths = std::integer_sequence<int, 64, 96, 192>;
+
+}  // namespace jaxops::gpu

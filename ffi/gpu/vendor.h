@@ -1,0 +1,61 @@
+// All that differs between CUDA and HIP. Each vendor's header defines, in `jaxops::gpu`:
+//
+//   kWarp                  Lanes in a warp. Host code, which serves every architecture of a build,
+//                          must ask `Context::warp_size` instead.
+//   JAXOPS_MMA, JAXOPS_MFMA, JAXOPS_WMMA11 or JAXOPS_WMMA12
+//                          The matrix instructions of the target, if it has any; and JAXOPS_E4M3
+//                          if they take FP8. A function wraps each, on raw 32-bit words.
+//   JAXOPS_GPU(name)       The runtime's function, type or constant: cudaName or hipName.
+//   launch_kernel          Queues a kernel with up to `kSharedBytes` of dynamic shared memory.
+//   thread, threads, block, shared_memory
+//   sync_block, sync_warp  Barriers that also order accesses to shared memory.
+//   shuffle, atomic_add    Every lane of the warp must call `shuffle`.
+//   copy_async, commit_copies, wait_copies<N>
+//                          Copies 16 aligned bytes to shared memory. They have arrived, for this
+//                          thread, once at most N later groups are still pending.
+//   conversions and fast math
+#pragma once
+
+#include "ffi/common/tensor.h"
+
+namespace jaxops::gpu {
+
+// The most that a block takes. Every supported chip has this much, and NVIDIA's larger ones then
+// fit two or three blocks on a multiprocessor.
+constexpr int kSharedBytes = 65536;
+
+template <class To, class From>
+JAXOPS_INLINE To bit_cast(const From& from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  __builtin_memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// Rounds to the nearest even bf16, for chips with no instruction that does.
+JAXOPS_INLINE uint32_t round_to_bf16(float x) {
+  const uint32_t bits = bit_cast<uint32_t>(x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+}  // namespace jaxops::gpu
+
+#if defined(__HIP__)
+#include "ffi/gpu/vendor_hip.h"
+#elif defined(__CUDACC__)
+#include "ffi/gpu/vendor_cuda.h"
+#elif defined(JAXOPS_VENDOR_HEADER)
+#include JAXOPS_VENDOR_HEADER
+#else
+#error "Compile this file as CUDA or HIP."
+#endif
+
+// A loop whose index may pick a register.
+#define JAXOPS_EACH(i, count) JAXOPS_UNROLL() for (int i = 0; i < (count); ++i)
+
+namespace jaxops::gpu {
+
+JAXOPS_DEVICE int lane() { return static_cast<unsigned>(thread()) % kWarp; }
+JAXOPS_DEVICE int warp() { return static_cast<unsigned>(thread()) / kWarp; }
+
+}  // namespace jaxops::gpu

@@ -1,0 +1,53 @@
+// The CUDA or ROCm module: one XLA FFI handler per kernel. Importing it calls no driver.
+#include <nanobind/stl/string.h>
+
+#include "ffi/gpu/context.h"
+#include "ffi/kernels.h"
+
+namespace jaxops::gpu {
+
+#define JAXOPS_DECLARE(name, Op) void run(const Op&, Context&);
+JAXOPS_KERNELS(JAXOPS_DECLARE)
+
+namespace {
+
+template <const char* kName, class Op>
+ffi::Error handle(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  ffi::Dictionary attributes) {
+  return guarded(kName, [&] {
+    Call call(operands, results, attributes);
+    const Op op(call);
+    Context context(stream, call.workspace(), call.integer("allow_tf32", 0, 1));
+    if (call.start([&](Bytes sum) { context.zero(sum); })) run(op, context);
+  });
+}
+
+// A handler only queues work on the stream, and the same work for the same call. So XLA may record
+// it in a command buffer and replay that.
+template <auto kHandle>
+nb::capsule capsule() {
+  XLA_FFI_DEFINE_HANDLER(
+      handler, kHandle,
+      ffi::Ffi::Bind().Ctx<ffi::PlatformStream<void*>>().RemainingArgs().RemainingRets().Attrs(),
+      {ffi::Traits::kCmdBufferCompatible});
+  return nb::capsule(reinterpret_cast<void*>(handler));
+}
+
+nb::dict handlers() {
+  nb::dict table;
+#define JAXOPS_EXPORT(name, Op) table[#name] = capsule<handle<k##Op##Name, Op>>();
+  JAXOPS_KERNELS(JAXOPS_EXPORT)
+  return table;
+}
+
+}  // namespace
+}  // namespace jaxops::gpu
+
+#define JAXOPS_DEFINE_MODULE(name) NB_MODULE(name, module)
+JAXOPS_DEFINE_MODULE(JAXOPS_MODULE) {
+  jaxops::export_versions(module);
+  module.attr("architectures") = JAXOPS_ARCHITECTURES;
+  module.def("handlers", &jaxops::gpu::handlers);
+  module.def("check_device", &jaxops::gpu::check_device,
+             nanobind::call_guard<nanobind::gil_scoped_release>());
+}

@@ -1,0 +1,71 @@
+// What the Python modules have in common: the list of kernels, their versions and their errors.
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+#include <new>
+#include <stdexcept>
+#include <string>
+
+#include "ffi/ops/attention/op.h"
+#include "ffi/ops/conv/op.h"
+#include "ffi/ops/dense/op.h"
+#include "ffi/ops/layout/op.h"
+#include "ffi/ops/norm/op.h"
+#include "ffi/ops/rope/op.h"
+#include "xla/ffi/api/ffi.h"
+
+// Each kernel's name, and the struct of its op.h that checks a call.
+#define JAXOPS_KERNELS(X)              \
+  X(add, Add)                          \
+  X(attention, Attention)              \
+  X(conv2d, Conv2d)                    \
+  X(layer_norm, LayerNorm)             \
+  X(linear, Linear)                    \
+  X(linear_backward, LinearBackward)   \
+  X(max_pool2, MaxPool2)               \
+  X(mlp, Mlp)                          \
+  X(patch_embed, PatchEmbed)           \
+  X(rope, Rope)                        \
+  X(softmax, Softmax)                  \
+  X(upsample_add, UpsampleAdd)         \
+  X(window_attention, WindowAttention) \
+  X(window_partition, WindowPartition) \
+  X(window_unpartition, WindowUnpartition)
+
+namespace jaxops {
+
+namespace ffi = xla::ffi;
+namespace nb = nanobind;
+
+// Must equal `INTERFACE_VERSION` in jaxops/_core/library.py. Raise both when a kernel's operands
+// or attributes change, so that a checkout never runs on an older build.
+constexpr int kInterfaceVersion = 2;
+
+#define JAXOPS_NAME(name, Op) inline constexpr char k##Op##Name[] = #name;
+JAXOPS_KERNELS(JAXOPS_NAME)
+
+inline void export_versions(nb::module_& module) {
+  module.attr("interface_version") = kInterfaceVersion;
+  module.attr("ffi_version") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
+}
+
+// Runs the kernel `name`, and turns what it throws into an error for XLA.
+template <class Body>
+ffi::Error guarded(const char* name, const Body& body) {
+  auto error = [&](ffi::ErrorCode code, const char* what) {
+    return ffi::Error(code, std::string("jaxops ") + name + ": " + what);
+  };
+  try {
+    body();
+    return ffi::Error::Success();
+  } catch (const std::invalid_argument& e) {
+    return error(ffi::ErrorCode::kInvalidArgument, e.what());
+  } catch (const std::bad_alloc&) {
+    return error(ffi::ErrorCode::kResourceExhausted, "out of memory for scratch");
+  } catch (const std::exception& e) {
+    return error(ffi::ErrorCode::kInternal, e.what());
+  }
+}
+
+}  // namespace jaxops

@@ -1,0 +1,153 @@
+// The emulator's side of ffi/gpu/vendor.h. The build defines the macros of the chip to imitate.
+#pragma once
+
+#include <immintrin.h>
+#include <math.h>
+
+#include <cstdlib>
+#include <cstring>
+
+#include "tests/emulator/instructions.h"
+
+#define JAXOPS_GPU(name) emulator::runtime::name
+#define JAXOPS_DEVICE inline
+#define JAXOPS_KERNEL(threads, blocks)
+#define JAXOPS_PARAMETER const
+#define JAXOPS_UNROLL(count)
+
+namespace emulator::runtime {
+
+#ifdef JAXOPS_MFMA
+constexpr int kWarpSize = 64;
+#else
+constexpr int kWarpSize = 32;
+#endif
+
+using Error_t = Error;
+using Stream_t = void*;
+constexpr Error Success = nullptr;
+constexpr int MemcpyDeviceToHost = 0, StreamNonBlocking = 0;
+
+inline const char* GetErrorString(Error error) { return error; }
+inline Error GetDevice(int* ordinal) { return *ordinal = 0, Success; }
+inline Error SetDevice(int ordinal) { return ordinal == 0 ? Success : "there is no such device"; }
+inline Error DeviceGetAttribute(int* value, int, int) { return *value = kWarpSize, Success; }
+inline Error StreamCreateWithFlags(Stream_t* stream, int) { return *stream = nullptr, Success; }
+inline Error StreamSynchronize(Stream_t) { return Success; }
+inline Error StreamDestroy(Stream_t) { return Success; }
+inline Error Malloc(void** memory, size_t bytes) { return *memory = std::malloc(bytes), Success; }
+inline Error Free(void* memory) { return std::free(memory), Success; }
+inline Error MemsetAsync(void* to, int value, size_t bytes, Stream_t) {
+  return std::memset(to, value, bytes), Success;
+}
+inline Error MemcpyAsync(void* to, const void* from, size_t bytes, int, Stream_t) {
+  return std::memcpy(to, from, bytes), Success;
+}
+
+}  // namespace emulator::runtime
+
+namespace jaxops::gpu {
+
+constexpr int kWarp = emulator::runtime::kWarpSize;
+#ifdef JAXOPS_MMA
+constexpr bool kVendorHasTf32 = true;
+#else
+constexpr bool kVendorHasTf32 = false;
+#endif
+constexpr int kWarpSizeAttribute = 0;
+constexpr Index kMostBlocks = emulator::kMostBlocks;
+
+template <class Kernel>
+emulator::Error launch_kernel(void (*entry)(Kernel, Index), void** arguments, int blocks,
+                              int threads, int shared_bytes, void*) {
+  return emulator::run({blocks, threads, shared_bytes, kWarp, Kernel::kThreads}, [&] {
+    entry(*static_cast<Kernel*>(arguments[0]), *static_cast<Index*>(arguments[1]));
+  });
+}
+
+inline int thread() { return emulator::running.thread; }
+inline int threads() { return emulator::running.threads; }
+inline Index block() { return emulator::running.block; }
+inline char* shared_memory() { return emulator::running.shared; }
+
+inline void sync_block(const char* file = __builtin_FILE(), int line = __builtin_LINE()) {
+  emulator::barrier(file, line);
+}
+inline void sync_warp() { emulator::together(emulator::sync_warp, nullptr); }
+inline float shuffle(float x, int from) {
+  emulator::Shuffle operands{x, from, 0.0f};
+  emulator::together(emulator::shuffle, &operands);
+  return operands.result;
+}
+inline void atomic_add(float* sum, float x) { *sum += x; }
+
+inline void require_aligned(const void* address) {
+  if (reinterpret_cast<uintptr_t>(address) % 16 != 0) emulator::fault("misaligned address");
+}
+
+inline void copy_async(void* to, const void* from) {
+  require_aligned(to);
+  require_aligned(from);
+#ifdef JAXOPS_MMA
+  emulator::start_copy(to, from);
+#else
+  std::memcpy(to, from, 16);
+#endif
+}
+using emulator::commit_copies;
+template <int kPending>
+void wait_copies() {
+  emulator::wait_copies(kPending);
+}
+
+inline float widen_f16(uint16_t bits) { return _cvtsh_ss(bits); }
+inline uint32_t pack_f16(float low, float high) {
+  return _mm_cvtsi128_si32(_mm_cvtps_ph(_mm_setr_ps(low, high, 0, 0), _MM_FROUND_TO_NEAREST_INT));
+}
+inline uint32_t pack_bf16(float low, float high) {
+  return round_to_bf16(low) | round_to_bf16(high) << 16;
+}
+inline uint32_t round_to_tf32(float x) {
+  return x != x ? 0x7fffe000 : (bit_cast<uint32_t>(x) + 0x1000) & 0xffffe000;
+}
+
+inline float fast_exp2(float x) { return exp2f(x); }
+inline float fast_reciprocal(float x) { return 1.0f / x; }
+inline float fast_log2(float x) { return log2f(x); }
+inline float fast_rsqrt(float x) { return 1.0f / sqrtf(x); }
+inline uint64_t multiply_high(uint64_t a, uint64_t b) {
+  return static_cast<unsigned __int128>(a) * b >> 64;
+}
+
+#define JAXOPS_DEFINE_MATRIX(name, family, type, kSums, kLeft, kRight)                           \
+  inline void name(float (&d)[kSums], const uint32_t (&a)[kLeft], const uint32_t (&b)[kRight]) { \
+    emulator::Product operands{emulator::Family::family, emulator::Type::type, d, a, b};         \
+    emulator::together(emulator::multiply, &operands);                                           \
+  }
+
+#if defined(JAXOPS_MMA)
+template <bool kTransposed>
+void ldmatrix(uint32_t (&words)[4], const void* row) {
+  require_aligned(row);
+  emulator::MatrixLoad operands{{}, kTransposed, words};
+  std::memcpy(operands.row, row, sizeof operands.row);
+  emulator::together(emulator::ldmatrix, &operands);
+}
+JAXOPS_DEFINE_MATRIX(mma_f16, kMma, kF16, 4, 4, 2)
+JAXOPS_DEFINE_MATRIX(mma_bf16, kMma, kBF16, 4, 4, 2)
+JAXOPS_DEFINE_MATRIX(mma_tf32, kMma, kTF32, 4, 4, 2)
+JAXOPS_DEFINE_MATRIX(mma_e4m3, kMma, kE4M3, 4, 4, 2)
+#elif defined(JAXOPS_MFMA)
+JAXOPS_DEFINE_MATRIX(matrix_f16, kMfma, kF16, 4, 2, 2)
+JAXOPS_DEFINE_MATRIX(matrix_bf16, kMfma, kBF16, 4, 2, 2)
+JAXOPS_DEFINE_MATRIX(matrix_f32, kMfma, kF32, 4, 1, 1)
+#elif defined(JAXOPS_WMMA11)
+JAXOPS_DEFINE_MATRIX(matrix_f16, kWmma11, kF16, 8, 8, 8)
+JAXOPS_DEFINE_MATRIX(matrix_bf16, kWmma11, kBF16, 8, 8, 8)
+#elif defined(JAXOPS_WMMA12)
+JAXOPS_DEFINE_MATRIX(matrix_f16, kWmma12, kF16, 8, 4, 4)
+JAXOPS_DEFINE_MATRIX(matrix_bf16, kWmma12, kBF16, 8, 4, 4)
+JAXOPS_DEFINE_MATRIX(matrix_e4m3, kWmma12, kE4M3, 8, 2, 2)
+#endif
+
+}  // namespace jaxops::gpu
