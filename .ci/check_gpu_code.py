@@ -81,7 +81,9 @@ def hip_kernels(module: Path) -> Iterator[Kernel]:
             notes = output("llvm-readelf-19", "--notes", file.name)
             parts = re.split(r"\n\w+ <(_Z\w+)>:\n", output("llvm-objdump-19", "-d", file.name))
         code = dict(zip(parts[1::2], parts[2::2], strict=True))
-        usage = r"(?s)\.private_segment_fixed_size: +(\d+).*?\.symbol: +(\w+).*?\.vgpr_count: +(\d+)"
+        usage = (
+            r"(?s)\.private_segment_fixed_size: +(\d+).*?\.symbol: +(\w+).*?\.vgpr_count: +(\d+)"
+        )
         for local, symbol, registers in re.findall(usage, notes):
             yield Kernel(architecture, symbol, code[symbol], int(registers), int(local))
 

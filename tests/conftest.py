@@ -8,7 +8,7 @@ from hypothesis import settings
 from tests.emulator import device
 from tests.models import scenes
 
-# `JAX_PLATFORMS=cuda pytest -m kernel` tests a GPU.
+# `JAX_PLATFORMS=cuda pytest -m "kernel or gpu"` tests a GPU.
 jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
 if "JAXOPS_EMULATED" in os.environ:
     device.install(os.environ["JAXOPS_EMULATED"])

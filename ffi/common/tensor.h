@@ -62,15 +62,19 @@ struct Tensor {
 
   JAXOPS_INLINE explicit operator bool() const { return static_cast<bool>(base); }
 
-  JAXOPS_INLINE Pointer operator[](Index item) const {
-    Index offset = 0;
+  // In elements.
+  JAXOPS_INLINE Index offset(Index item) const {
+    if (__builtin_expect(rank == 1, 1)) return item * strides[0];
+    Index sum = 0;
     JAXOPS_ROLLED
     for (int axis = 0; axis + 1 < rank; ++axis) {
-      offset += item % sizes[axis] * strides[axis];
+      sum += item % sizes[axis] * strides[axis];
       item /= sizes[axis];
     }
-    return base + (offset + item * strides[rank - 1]);
+    return sum + item * strides[rank - 1];
   }
+
+  JAXOPS_INLINE Pointer operator[](Index item) const { return base + offset(item); }
 
   // Whether `count` items from `first` on lie `strides[0]` apart.
   JAXOPS_INLINE bool is_evenly_spaced(Index first, Index count) const {

@@ -19,8 +19,8 @@ struct Chain {
   static constexpr int kRowBytes = kInputs * sizeof(T);
   // The largest sizes whose sums fit the registers, and whose tiles fit shared memory. Two
   // fragments a warp halve its reads of the factors, which would otherwise bound a half-precision
-  // product.
-  static constexpr int kDown = sizeof(T) == 2 && kInputs <= 96 ? 2 : 1;
+  // product; on AMD's RDNA chips, two would spill.
+  static constexpr int kDown = kIsNvidia && sizeof(T) == 2 && kInputs <= 96 ? 2 : 1;
   static constexpr int kWarps = kRowBytes <= 512 ? 4 : 2;
   static constexpr int kStep = kRowBytes <= 128 ? 64 : sizeof(T) == 2 || kInputs <= 96 ? 32 : 16;
   static constexpr int kWarpRows = kDown * kSide;

@@ -137,7 +137,7 @@ std::string wrong_types(int device) {
   };
   check(F16{}, "f16");
   check(BF16{}, "bf16");
-  if constexpr (kVendorHasTf32) check(TF32{}, "TF32");
+  check(std::conditional_t<kIsNvidia, TF32, float>{}, "f32 at default precision");
   check(float{}, "f32");
   check(E4M3{}, "e4m3");
   return names;

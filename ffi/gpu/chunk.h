@@ -67,38 +67,39 @@ struct Floats {
 
 // N neighbouring elements as they are stored.
 template <class T, int N = kPerChunk<T>>
-struct alignas(N * sizeof(T) < 16 ? N * sizeof(T) : 16) Chunk {
-  static constexpr int kWords = N / kPerWord<T>;
+struct Chunk {
+  static constexpr int kWords = N / kPerWord<T>, kAlignment = kWords < 4 ? 4 * kWords : 16;
+  using Access = Words<kWords, kAlignment>;
   uint32_t words[kWords];
 
   static JAXOPS_DEVICE bool is_aligned(const T* data) {
-    return reinterpret_cast<uintptr_t>(data) % alignof(Chunk) == 0;
+    return reinterpret_cast<uintptr_t>(data) % kAlignment == 0;
   }
 
   // These two need an aligned address.
-  static JAXOPS_DEVICE Chunk at(const T* data) { return *reinterpret_cast<const Chunk*>(data); }
-  JAXOPS_DEVICE void put(T* data) const { *reinterpret_cast<Chunk*>(data) = *this; }
+  static JAXOPS_DEVICE Chunk at(const T* data) {
+    return bit_cast<Chunk>(*reinterpret_cast<const Access*>(data));
+  }
+  JAXOPS_DEVICE void put(T* data) const {
+    *reinterpret_cast<Access*>(data) = bit_cast<Access>(*this);
+  }
 
-  // Element `i` is at `address(i)`, or is zero where that is null.
-  template <class Address>
-  static JAXOPS_DEVICE Chunk gather(const Address& address) {
+  // The first `count` elements lie `stride` apart, and the rest are zeros. It may be negative.
+  static JAXOPS_DEVICE Chunk gather(const T* data, int stride, int count) {
     Chunk chunk{};
     JAXOPS_EACH(i, N) {
-      if (const T* element = address(i)) {
-        chunk.words[i / kPerWord<T>] |= bits_of(*element) << i % kPerWord<T> * 8 * sizeof(T);
-      }
+      const uint32_t bits = i < count ? bits_of(data[i * stride]) : 0;
+      chunk.words[i / kPerWord<T>] |= bits << i % kPerWord<T> * 8 * sizeof(T);
     }
     return chunk;
   }
 
-  // Reads no more than `count` elements, which may be negative. The rest are zeros.
   static JAXOPS_DEVICE Chunk load(const T* data, int count) {
-    if (count >= N && is_aligned(data)) return at(data);
-    return gather([&](int i) { return i < count ? data + i : nullptr; });
+    return __builtin_expect(count >= N && is_aligned(data), 1) ? at(data) : gather(data, 1, count);
   }
 
   JAXOPS_DEVICE void store(T* data, int count) const {
-    if (count >= N && is_aligned(data)) return put(data);
+    if (__builtin_expect(count >= N && is_aligned(data), 1)) return put(data);
     using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
     JAXOPS_EACH(i, N) {
       const Bits bits = words[i / kPerWord<T>] >> i % kPerWord<T> * 8 * sizeof(T);
@@ -129,6 +130,12 @@ JAXOPS_DEVICE T* typed(Pointer pointer) {
   return reinterpret_cast<T*>(pointer.bytes);
 }
 
+// An item of a tensor that is known to be there, and of type T.
+template <class T>
+JAXOPS_DEVICE T* item_of(const Tensor& tensor, Index item) {
+  return typed<T>(tensor.base) + tensor.offset(item);
+}
+
 // For operands whose type is known only at run time.
 template <int N>
 JAXOPS_DEVICE Floats<N> load(Pointer from, int count) {
@@ -137,10 +144,13 @@ JAXOPS_DEVICE Floats<N> load(Pointer from, int count) {
   return from.dtype == DType::kF16 ? halves.floats() : bit_cast<Chunk<BF16, N>>(halves).floats();
 }
 
-JAXOPS_DEVICE float load_one(Pointer from, int i) {
-  if (from.dtype == DType::kF32) return typed<float>(from)[i];
-  const uint32_t bits = typed<uint16_t>(from)[i];
-  return from.dtype == DType::kF16 ? widen<F16>(bits, 0) : widen<BF16>(bits, 0);
+// Element `i` if it is `wanted`, and else zero. With no branch, many such loads can be in flight.
+JAXOPS_DEVICE float load_one(Pointer from, int i, bool wanted) {
+  const bool is_f32 = from.dtype == DType::kF32;
+  const uint32_t word = wanted && is_f32 ? typed<uint32_t>(from)[i] : 0;
+  const uint32_t half = wanted && !is_f32 ? typed<uint16_t>(from)[i] : 0;
+  const float f16 = widen<F16>(half, 0);
+  return from.dtype == DType::kF16 ? f16 : bit_cast<float>(word | half << 16);
 }
 
 template <int N>

@@ -5,6 +5,7 @@
 //
 //   Layout, Sums             which sums each lane holds
 //   kDepth                   of one product
+//   kUnroll                  how many products' fragments the registers have room for
 //   left, right              load a fragment of a tile in shared memory
 //   from_sums(sums, step)    the left fragment made of `kDepth` columns of an earlier result
 //   multiply(sums, a, b)
@@ -30,7 +31,10 @@ struct SumLayout {
   static JAXOPS_DEVICE int row(int r) {
     return (kMateStride == 1 ? lane() / kMates : lane() % kMateStride) + r * kSide / kRows;
   }
-  static JAXOPS_DEVICE int column(int c) { return (c / kRun * kMates + mate()) * kRun + c % kRun; }
+  static JAXOPS_DEVICE int column(int c) { return first_column() + offset(c); }
+  // The second part is a constant, which takes no register.
+  static JAXOPS_DEVICE int first_column() { return mate() * kRun; }
+  static JAXOPS_DEVICE int offset(int c) { return c / kRun * kMates * kRun + c % kRun; }
 
   // A column of one of this lane's rows, from the mate that holds it.
   static JAXOPS_DEVICE float fetch(const float (&held)[kColumns], int column) {
@@ -64,7 +68,7 @@ JAXOPS_DEVICE auto line_chunk(const Tile& tile, int line, int depth) {
   if constexpr (Tile::kAlongDepth) {
     return Run::at(tile.at(line, depth));
   } else {
-    return Run::gather([&](int i) { return tile.at(line, depth + i); });
+    return Run::gather(tile.at(line, depth), Tile::kStride, N);
   }
 }
 
@@ -124,7 +128,7 @@ template <class T>
 struct CorePath {
   using Layout = MmaLayout;
   using Sums = SumTile<Layout>;
-  static constexpr int kDepth = 8 * kPerWord<T>, kUnroll = 4;
+  static constexpr int kDepth = 8 * kPerWord<T>, kUnroll = 8;
   struct Fragment {
     uint32_t words[2][2];  // By line, then depth.
   };

@@ -43,7 +43,7 @@ void with_element(const Tensor& tensor, const Body& body) {
 // The same for the factors of a matrix product, where f32 may be taken as TF32.
 template <class Body>
 void with_factor(const Context& context, const Tensor& tensor, const Body& body) {
-  if constexpr (kVendorHasTf32) {
+  if constexpr (kIsNvidia) {
     if (tensor.base.dtype == DType::kF32 && context.allow_tf32()) return body(TF32{});
   }
   with_element(tensor, body);

@@ -61,18 +61,19 @@ class Row {
 
   JAXOPS_DEVICE Row(Team team_, const T* data, Index width)
       : team(team_), data_(data), width_(width) {
-    JAXOPS_EACH(i, kHeld) held_[i] = read(column(i));
+    JAXOPS_EACH(i, kHeld) held_[i] = Chunk<T>::load(data_ + column(i), left(i));
   }
 
-  // Calls `body(column, count, floats)` for each of this thread's chunks.
+  // Calls `body(column, count, floats)` for each of this thread's chunks. `count` may exceed N.
   template <class Body>
   JAXOPS_DEVICE void each(const Body& body) const {
     JAXOPS_EACH(i, kHeld) {
-      if (column(i) < width_) body(column(i), remaining(width_, column(i), N), held_[i].floats());
+      if (left(i) > 0) body(column(i), left(i), held_[i].floats());
     }
     JAXOPS_ROLLED
     for (Index at = column(kHeld); at < width_; at += team.size * N) {
-      body(at, remaining(width_, at, N), read(at).floats());
+      const int count = remaining(width_, at, N);
+      body(at, count, Chunk<T>::load(data_ + at, count).floats());
     }
   }
 
@@ -100,8 +101,8 @@ class Row {
 
  private:
   JAXOPS_DEVICE int column(int i) const { return (i * team.size + team.rank()) * N; }
-  JAXOPS_DEVICE Chunk<T> read(Index at) const {
-    return Chunk<T>::load(data_ + at, remaining(width_, at, N));
+  JAXOPS_DEVICE int left(int i) const {
+    return static_cast<int>(min(width_, INT32_MAX)) - column(i);
   }
 
   const T* data_;
@@ -112,7 +113,7 @@ class Row {
 // Gives each row of `x` to a team, which calls `body(item, row)`.
 template <class T, class Body>
 struct RowKernel {
-  static constexpr int kThreads = 512, kBlocks = 2, kHeld = 4;
+  static constexpr int kThreads = 512, kBlocks = Body::kBlocks, kHeld = 4;
   Body body;
   Tensor x;
   Index items, width;
@@ -121,7 +122,7 @@ struct RowKernel {
   JAXOPS_DEVICE void operator()(Index block) const {
     const Index item = block * (threads() / team.size) + thread() / team.size;
     const Index last = min(item, items - 1);
-    body(last, Row<T, kHeld>(team, typed<T>(x[last]), item < items ? width : 0));
+    body(last, Row<T, kHeld>(team, item_of<T>(x, last), item < items ? width : 0));
   }
 };
 

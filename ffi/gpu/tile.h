@@ -49,29 +49,64 @@ JAXOPS_DEVICE void for_own_rows(const Tile&, int rows, const Body& body) {
   for (int row = thread() / kTeam; row < rows; row += threads() / kTeam) body(row, column);
 }
 
-// Starts to copy `width` elements from each `source(row)` into a tile. The rest of a row becomes
-// zeros, and so does a row whose source is null.
-template <class Tile, class Source>
-JAXOPS_DEVICE void stage(const Tile& tile, int rows, int width, const Source& source) {
-  using T = typename Tile::Element;
+// Starts to copy this thread's chunks of one row, which are aligned and either whole or empty.
+template <class Tile, class T>
+JAXOPS_DEVICE void stage_chunks(T* to, const T* from, int width) {
   constexpr int kStep = kRowThreads<Tile> * kPerChunk<T>;
   static_assert(Tile::kColumns % kStep == 0);
-  for_own_rows(tile, rows, [&](int row, int first) {
-    const T* from = source(row);
-    const int count = from ? width : 0;
-    T* to = tile.row(row);
-    if (count % kPerChunk<T> == 0 && Chunk<T>::is_aligned(from)) {
-      JAXOPS_EACH(i, Tile::kColumns / kStep) {
-        const int column = first + i * kStep;
-        column < count ? copy_async(to + column, from + column) : Chunk<T>{}.put(to + column);
-      }
-    } else {
-      JAXOPS_ROLLED
-      for (int column = first; column < Tile::kColumns; column += kStep) {
-        Chunk<T>::load(from + column, count - column).put(to + column);
-      }
+  const int first = own_column<Tile>();
+  JAXOPS_EACH(i, Tile::kColumns / kStep) {
+    copy_async(to + first + i * kStep, from + first + i * kStep, i * kStep < width - first);
+  }
+}
+
+// Starts to copy `width` elements from `source(row)` into each of the first `count` of a tile's
+// `rows`. All else becomes zeros, and so does a row whose source is null.
+template <class Tile, class Source>
+JAXOPS_DEVICE void stage(const Tile& tile, int rows, int count, int width, const Source& source) {
+  using T = typename Tile::Element;
+  for_own_rows(tile, rows, [&](int row, int column) {
+    const T* from = row < count ? source(row) : nullptr;
+    const int length = from ? width : 0;
+    if (length % kPerChunk<T> == 0 && Chunk<T>::is_aligned(from)) {
+      return stage_chunks<Tile>(tile.row(row), from, length);
+    }
+    JAXOPS_ROLLED
+    for (; column < Tile::kColumns; column += kRowThreads<Tile> * kPerChunk<T>) {
+      Chunk<T>::gather(from + column, 1, length - column).put(tile.row(row) + column);
     }
   });
+}
+
+// The usual case of `stage`, in a few instructions a chunk: rows lie `stride` apart. Returns false,
+// and does nothing, unless they are all whole and aligned chunks.
+template <class Tile, class T>
+JAXOPS_DEVICE bool stage_evenly(const Tile& tile, int rows, int count, int width, const T* first,
+                                Index stride) {
+  if ((stride | width) % kPerChunk<T> != 0 || !Chunk<T>::is_aligned(first)) return false;
+  for_own_rows(tile, rows, [&](int row, int) {
+    stage_chunks<Tile>(tile.row(row), first + row * stride, row < count ? width : 0);
+  });
+  return true;
+}
+
+// Stages part of a row-major matrix, whatever its alignment.
+template <class Tile, class T>
+JAXOPS_DEVICE void stage_matrix(const Tile& tile, int rows, int count, int width, const T* first,
+                                Index stride) {
+  if (stage_evenly(tile, rows, count, width, first, stride)) return;
+  stage(tile, rows, count, width, [&](int row) { return first + row * stride; });
+}
+
+// Stages the rows of the items from `item` on, starting at `column`.
+template <class Tile>
+JAXOPS_DEVICE void stage_items(const Tile& tile, int rows, int count, int width,
+                               const Tensor& items, Index item, Index column) {
+  const auto* data = typed<typename Tile::Element>(items.base) + column;
+  const Index stride = items.strides[0];
+  if (items.rank == 1 && stage_evenly(tile, rows, count, width, data + item * stride, stride))
+    return;
+  stage(tile, rows, count, width, [&](int row) { return data + items.offset(item + row); });
 }
 
 template <class T, int M, int N, class Right>
@@ -80,6 +115,7 @@ JAXOPS_DEVICE void multiply_step(Sums<T> (&sums)[M][N], const typename Path<T>::
   JAXOPS_EACH(n, N) {
     const auto b = Path<T>::right(right, column + n * kSide, depth);
     JAXOPS_EACH(m, M) Path<T>::multiply(sums[m][n], a[m], b);
+    if (n % 2 || Path<T>::kUnroll == 1) fence_schedule();
   }
 }
 

@@ -2,6 +2,7 @@
 //
 //   kWarp                  Lanes in a warp. Host code, which serves every architecture of a build,
 //                          must ask `Context::warp_size` instead.
+//   kIsNvidia              The same for all architectures of a build, and so for the host.
 //   JAXOPS_MMA, JAXOPS_MFMA, JAXOPS_WMMA11 or JAXOPS_WMMA12
 //                          The matrix instructions of the target, if it has any; and JAXOPS_E4M3
 //                          if they take FP8. A function wraps each, on raw 32-bit words.
@@ -9,10 +10,14 @@
 //   launch_kernel          Queues a kernel with up to `kSharedBytes` of dynamic shared memory.
 //   thread, threads, block, shared_memory
 //   sync_block, sync_warp  Barriers that also order accesses to shared memory.
-//   shuffle, atomic_add    Every lane of the warp must call `shuffle`.
+//   shuffle, any_lane      Every lane of the warp must call them.
+//   atomic_add
+//   fence_schedule         Keeps a compiler that would run out of registers from loading ahead.
+//   Words<N, alignment>    What the compiler loads and stores with as few instructions as it can.
 //   copy_async, commit_copies, wait_copies<N>
-//                          Copies 16 aligned bytes to shared memory. They have arrived, for this
-//                          thread, once at most N later groups are still pending.
+//                          Copies 16 aligned bytes to shared memory, or zeros unless it `reads`.
+//                          They are there, for this thread, once at most N later groups are
+//                          pending.
 //   conversions and fast math
 #pragma once
 
@@ -51,7 +56,9 @@ JAXOPS_INLINE uint32_t round_to_bf16(float x) {
 #endif
 
 // A loop whose index may pick a register.
-#define JAXOPS_EACH(i, count) JAXOPS_UNROLL() for (int i = 0; i < (count); ++i)
+#define JAXOPS_EACH(i, count) \
+  JAXOPS_UNROLL()             \
+  for (int i = 0; i < (count); ++i)
 
 namespace jaxops::gpu {
 

@@ -26,7 +26,7 @@
 namespace jaxops::gpu {
 
 constexpr int kWarp = 32;
-constexpr bool kVendorHasTf32 = true;
+constexpr bool kIsNvidia = true;
 constexpr auto kWarpSizeAttribute = cudaDevAttrWarpSize;
 constexpr Index kMostBlocks = INT32_MAX;
 
@@ -54,16 +54,24 @@ JAXOPS_DEVICE char* shared_memory() {
 JAXOPS_DEVICE void sync_block() { __syncthreads(); }
 JAXOPS_DEVICE void sync_warp() { __syncwarp(); }
 JAXOPS_DEVICE float shuffle(float x, int from) { return __shfl_sync(~0u, x, from); }
+JAXOPS_DEVICE bool any_lane(bool x) { return __any_sync(~0u, x); }
 JAXOPS_DEVICE void atomic_add(float* sum, float x) { atomicAdd(sum, x); }
+
+JAXOPS_DEVICE void fence_schedule() {}
 
 JAXOPS_DEVICE uint32_t shared_address(const void* data) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(data));
 }
 
+template <int N, int kAlignment>
+struct alignas(kAlignment) Words {
+  uint32_t words[N];
+};
+
 #if __CUDA_ARCH__ >= 800
-JAXOPS_DEVICE void copy_async(void* to, const void* from) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(shared_address(to)),
-               "l"(__cvta_generic_to_global(from))
+JAXOPS_DEVICE void copy_async(void* to, const void* from, bool reads) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+               "l"(__cvta_generic_to_global(from)), "r"(reads ? 16 : 0)
                : "memory");
 }
 JAXOPS_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -72,8 +80,8 @@ JAXOPS_DEVICE void wait_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 #else
-JAXOPS_DEVICE void copy_async(void* to, const void* from) {
-  *static_cast<uint4*>(to) = *static_cast<const uint4*>(from);
+JAXOPS_DEVICE void copy_async(void* to, const void* from, bool reads) {
+  *static_cast<uint4*>(to) = reads ? *static_cast<const uint4*>(from) : uint4{};
 }
 JAXOPS_DEVICE void commit_copies() {}
 template <int kPending>

@@ -26,7 +26,7 @@ constexpr int kWarp = 64;
 #else
 constexpr int kWarp = 32;
 #endif
-constexpr bool kVendorHasTf32 = false;
+constexpr bool kIsNvidia = false;
 constexpr auto kWarpSizeAttribute = hipDeviceAttributeWarpSize;
 constexpr Index kMostBlocks = UINT32_MAX / 1024;  // A grid has fewer than 2^32 threads.
 
@@ -58,14 +58,29 @@ JAXOPS_DEVICE void sync_warp() {
 JAXOPS_DEVICE float shuffle(float x, int from) {
   return bit_cast<float>(__builtin_amdgcn_ds_bpermute(4 * from, bit_cast<int>(x)));
 }
+JAXOPS_DEVICE bool any_lane(bool x) {
+#ifdef __GFX9__
+  return __builtin_amdgcn_ballot_w64(x) != 0;
+#else
+  return __builtin_amdgcn_ballot_w32(x) != 0;
+#endif
+}
+JAXOPS_DEVICE void fence_schedule() { __builtin_amdgcn_sched_barrier(0); }
 JAXOPS_DEVICE void atomic_add(float* sum, float x) { atomicAdd(sum, x); }
 
 template <class T, int N>
 using Vector = T __attribute__((ext_vector_type(N)));
 
+// Clang would take a struct apart, and not always join its loads again.
+template <int N, int kAlignment>
+struct __attribute__((packed, aligned(kAlignment))) Words {
+  Vector<uint32_t, N> words;
+};
+
 // These chips have no 16-byte copy that bypasses the registers.
-JAXOPS_DEVICE void copy_async(void* to, const void* from) {
-  *static_cast<Vector<uint32_t, 4>*>(to) = *static_cast<const Vector<uint32_t, 4>*>(from);
+JAXOPS_DEVICE void copy_async(void* to, const void* from, bool reads) {
+  using Four = Vector<uint32_t, 4>;
+  *static_cast<Four*>(to) = reads ? *static_cast<const Four*>(from) : Four{};
 }
 JAXOPS_DEVICE void commit_copies() {}
 template <int kPending>

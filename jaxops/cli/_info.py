@@ -20,29 +20,38 @@ def _version(package: str) -> str:
 
 
 def _kernel(op: Declaration, backend: str) -> str:
-    choice = resolve(None)
+    choice, native = resolve(None), library.LIBRARIES.get(backend)
     if choice == "reference":
         return "reference (JAXOPS_IMPLEMENTATION)"
-    if backend != "cpu" or op.name not in library.CPU.kernels:
+    if native is None or native.problem() or op.name not in native.kernels:
         return f"{'none' if choice else 'reference'} (no {backend} kernel)"
-    preference = None if choice else op.prefer_reference.get(backend)
+    preference = None if choice else op.prefer_reference.get(native.kind)
     if preference and preference.when is None:
         return f"reference ({preference.reason})"
-    native = "native, with a backward kernel" if op.has_backward else "native"
-    return f"{native} (reference {preference.reason})" if preference else native
+    text = "native, with a backward kernel" if op.has_backward else "native"
+    return f"{text} (reference {preference.reason})" if preference else text
 
 
-def info(_: argparse.Namespace) -> None:
-    """Show versions, devices, the CPU variant, and which kernel each op uses."""
-    cpu, backend = library.CPU, jax.default_backend()
-    cpu.check_variant()
+def print_setup() -> None:
+    """What a bug report needs to know."""
+    cpu, backend = library.CPU, library.platform_of(jax.devices()[0])
     rows = {package: _version(package) for package in ("jaxops", "jax", "jaxlib")}
     rows["Python"] = f"{platform.python_version()} on {platform.system()} {platform.machine()}"
     rows["devices"] = ", ".join(f"{d.device_kind}:{d.id}" for d in jax.devices())
-    rows["CPU variant"] = cpu.problem or f"{cpu.variant} (of {', '.join(cpu.variants)})"
-    kernels = {name: _kernel(op, backend) for name, op in sorted(registered_ops().items())}
+    rows["CPU variant"] = cpu.problem() or f"{cpu.variant} (of {', '.join(cpu.variants)})"
+    for name, each in library.LIBRARIES.items():
+        if each.kind == "gpu":
+            built = f"built for {each.module.architectures}" if each.module else "none"
+            rows[f"{each.title} kernels"] = (name == backend and each.problem()) or built
     for name, value in rows.items():
         print(f"{name:20}{value}")
+
+
+def info(_: argparse.Namespace) -> None:
+    """Show versions, devices, the kernels that were built, and which one each op uses."""
+    backend = library.platform_of(jax.devices()[0])
+    kernels = {name: _kernel(op, backend) for name, op in sorted(registered_ops().items())}
+    print_setup()
     print(f"\nOn {backend}:")
     for name, value in kernels.items():
         print(f"{name:20}{value}")

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import jax
 
-from jaxops.cli import _info, _segment
+from jaxops.cli import _info, _segment, _verify
 
 
 class _Parser(argparse.ArgumentParser):
@@ -26,6 +26,7 @@ def _parser() -> argparse.ArgumentParser:
         ("demo", _segment.declare_demo, _segment.demo),
         ("segment", _segment.declare_segment, _segment.segment),
         ("info", None, _info.info),
+        ("verify", _verify.declare_verify, _verify.verify),
     ):
         command = commands.add_parser(
             name, help=run.__doc__, description=run.__doc__, allow_abbrev=False

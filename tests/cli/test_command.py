@@ -2,11 +2,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from jax import lax
 from PIL import Image
 
 from jaxops import ops
 from jaxops._core.library import CPU
-from jaxops.cli import _main, main
+from jaxops._core.selection import resolve
+from jaxops.cli import _main, _trials, _verify, main
 from jaxops.models import Sam2
 from tests.support import run_python
 
@@ -102,3 +104,32 @@ def test_info(capsys):
     assert rows["CPU variant"].startswith(CPU.variant)
     left_to_xla = [op for op in ops.__all__ if not rows[op].startswith("native")]
     assert left_to_xla == ["add", "upsample_add", "window_partition", "window_unpartition"]
+
+
+def test_verify(capsys):
+    assert {trial.op for trial in _trials.TRIALS} == set(ops.__all__)
+    assert run("verify rope max_pool2") == 0
+    out = capsys.readouterr().out
+    assert [line.split()[1] for line in out.splitlines() if "e-0" in line and "|" in line] == [
+        "rope"
+    ]
+    assert "| max_pool2" in out
+    assert out.endswith("All cases passed.\n")
+
+
+@pytest.mark.parametrize("fault", ["result", "gradient", "nan"])
+def test_verify_reports_a_wrong_kernel(fault, monkeypatch, capsys):
+    def call(x):
+        wrong = {"result": x + 1e-3, "gradient": 2 * x - lax.stop_gradient(x), "nan": x * np.nan}
+        return wrong[fault] if resolve(None) == "native" else x
+
+    monkeypatch.setattr(_verify, "TRIALS", [_trials.Trial("add", "planted", call, ((5,),))])
+    assert run("verify") == 1
+    out, err = capsys.readouterr()
+    assert "FAILED" in out
+    assert err == "jaxops: error: 1 of 1 cases failed.\n"
+
+
+def test_verify_refuses_an_unknown_op(capsys):
+    assert run("verify sofmax") == 1
+    assert "no op 'sofmax'; there are add, " in capsys.readouterr().err

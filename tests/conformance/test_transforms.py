@@ -4,6 +4,7 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 from jax.test_util import check_grads
 
@@ -41,6 +42,7 @@ def test_vmap_is_one_call_that_copies_nothing(case):
         assert operands.count(f"[{COPIES},") == sum(axis is not None for axis in axes)
 
 
+@pytest.mark.gpu
 @every_op
 def test_nested_vmap(case):
     count = len(case.arrays)

@@ -9,6 +9,7 @@ from tests.support import TOLERANCE, assert_close, custom_calls, in_float64, out
 
 every_dtype = pytest.mark.parametrize("dtype", TOLERANCE)
 halves = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+MULTIPLYING = ("attention", "conv2d", "linear", "mlp", "patch_embed", "window_attention")
 WITH_BACKWARD = [case for case in CASES if registered_ops()[case.op].has_backward]
 
 
@@ -34,7 +35,8 @@ def test_kernel_equals_the_oracle(case, dtype):
     assert_close(got, case.oracle(*inputs), TOLERANCE[dtype])
 
 
-@pytest.mark.parametrize("implementation", ["native", "reference"])
+@pytest.mark.gpu
+@pytest.mark.parametrize("implementation", ["native", "reference", None])
 @halves
 @every_op
 def test_half_precision_with_f32_weights(case, dtype, implementation):
@@ -44,6 +46,15 @@ def test_half_precision_with_f32_weights(case, dtype, implementation):
     got = case.using(implementation)(*inputs)
     assert got.dtype == dtype
     assert_close(got, case.oracle(*inputs), TOLERANCE[dtype])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", [case for case in CASES if case.op in MULTIPLYING], ids=str)
+def test_default_matmul_precision(case):
+    inputs = case.inputs()
+    with jax.default_matmul_precision("default"):
+        got = case.using("native")(*inputs)
+    assert_close(got, case.oracle(*inputs), TOLERANCE["float16"])  # TF32 has f16's mantissa.
 
 
 def check_gradients(case, dtype):

@@ -68,16 +68,15 @@ def test_an_unusable_library_warns_once_and_native_raises(sabotage, cause):
         assert "pip install" in message
 
 
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_other_platforms_take_the_reference_and_native_raises(platform):
+def test_a_tpu_takes_the_reference_and_native_raises():
     def lower(implementation):
         def loss(x):
             return ops.linear(x, np.eye(2, dtype="f4"), implementation=implementation).sum()
 
-        return jax.jit(jax.value_and_grad(loss)).trace(X).lower(lowering_platforms=(platform,))
+        return jax.jit(jax.value_and_grad(loss)).trace(X).lower(lowering_platforms=("tpu",))
 
     assert "custom_call" not in lower(None).as_text()
-    with pytest.raises(NotImplementedError, match=f"no native kernel for {platform}"):
+    with pytest.raises(NotImplementedError, match="no native kernel for tpu"):
         lower("native")
 
 

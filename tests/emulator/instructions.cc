@@ -108,6 +108,13 @@ Error shuffle(void* const* operands, int lanes) {
   return nullptr;
 }
 
+Error any_lane(void* const* flags, int lanes) {
+  bool any = false;
+  for (int lane = 0; lane < lanes; ++lane) any |= of<bool>(flags, lane);
+  for (int lane = 0; lane < lanes; ++lane) of<bool>(flags, lane) = any;
+  return nullptr;
+}
+
 Error sync_warp(void* const*, int) { return nullptr; }
 
 // Lanes 8m to 8m + 7 give the rows of matrix m. A lane gets two neighbours from row `lane / 4`.

@@ -50,9 +50,9 @@ namespace jaxops::gpu {
 
 constexpr int kWarp = emulator::runtime::kWarpSize;
 #ifdef JAXOPS_MMA
-constexpr bool kVendorHasTf32 = true;
+constexpr bool kIsNvidia = true;
 #else
-constexpr bool kVendorHasTf32 = false;
+constexpr bool kIsNvidia = false;
 #endif
 constexpr int kWarpSizeAttribute = 0;
 constexpr Index kMostBlocks = emulator::kMostBlocks;
@@ -79,13 +79,25 @@ inline float shuffle(float x, int from) {
   emulator::together(emulator::shuffle, &operands);
   return operands.result;
 }
+inline bool any_lane(bool x) {
+  emulator::together(emulator::any_lane, &x);
+  return x;
+}
+inline void fence_schedule() {}
 inline void atomic_add(float* sum, float x) { *sum += x; }
 
 inline void require_aligned(const void* address) {
   if (reinterpret_cast<uintptr_t>(address) % 16 != 0) emulator::fault("misaligned address");
 }
 
-inline void copy_async(void* to, const void* from) {
+template <int N, int kAlignment>
+struct alignas(kAlignment) Words {
+  uint32_t words[N];
+};
+
+inline void copy_async(void* to, const void* from, bool reads) {
+  static constexpr Words<4, 16> kZeros{};
+  if (!reads) from = &kZeros;
   require_aligned(to);
   require_aligned(from);
 #ifdef JAXOPS_MMA

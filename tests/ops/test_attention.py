@@ -30,6 +30,9 @@ CASES = [
     attention("sparse", (3,), 19, 700, 1, 64, 8, key_valid=Flags((3, 700), 0.004)),
     attention("tiled-mask", (), 67, 401, 2, 8, 8, bias=normal(2, 67, 401), mask=Flags((67, 401))),
     attention("query-mask", (2,), 9, 11, 2, 4, 4, mask=Flags((9, 1))),
+    attention("sharp", (), 50, 300, 2, 16, 16, scale=2.0),
+    attention("heads-of-128", (), 70, 90, 2, 128, 120),
+    attention("heads-of-256", (), 40, 70, 1, 256, 200, bias=normal(40, 1)),
     attention("items", (65,), 2, 3, 3, 7, 7),
     attention("one", (), 1, 2, 1, 1, 1),
     attention("no-items", (0,), 3, 4, 2, 5, 6),
@@ -85,6 +88,7 @@ def test_what_is_left_out_may_hold_anything(implementation):
     assert np.isnan(run(k, column(1, 9, 3)))
 
 
+@pytest.mark.gpu
 @both
 def test_a_finite_bias_never_masks_a_whole_row(implementation):
     bias = np.full((1, 1), np.finfo("f4").min)
@@ -107,6 +111,7 @@ def test_scores_are_not_stored():
     assert compiled.memory_analysis().temp_size_in_bytes < 1024
 
 
+@pytest.mark.gpu
 @both
 def test_a_window_far_larger_than_the_map_costs_nothing(implementation):
     qkv = np.zeros((2, 2, 3, 1, 1), "f4")
@@ -115,6 +120,7 @@ def test_a_window_far_larger_than_the_map_costs_nothing(implementation):
     np.testing.assert_allclose(out, 4 / 2**40, rtol=1e-5)
 
 
+@pytest.mark.gpu
 @given(st.integers(1, 140), st.integers(1, 400), st.integers(1, 40), st.booleans(), st.booleans())
 def test_any_shape(q, k, d, is_causal, sparse):
     valid = Flags((k,), 0.5) if sparse else None

@@ -58,6 +58,7 @@ def test_the_depthwise_gradient_keeps_no_copy_per_tap():
 small = st.integers(1, 4)
 
 
+@pytest.mark.gpu
 @given(small, small, small, st.tuples(small, small), st.tuples(small, small), st.integers(0, 3))
 def test_any_geometry(groups, inputs, outputs, taps, stride, padding):
     x, kernel = (2, 5, 7, groups * inputs), (*taps, inputs, groups * outputs)

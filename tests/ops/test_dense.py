@@ -44,6 +44,8 @@ CASES = [
     mlp("fused", (8, 3), 5, 11, 7, norm=(normal(5), normal(5)), residual=normal(8, 3, 7)),
     mlp("blocks", (203,), 390, 790, 530, activation="relu"),
     mlp("bare", (154,), 32, 128, 32, biased=False, activation=None),
+    mlp("hiera", (150,), 96, 200, 96, norm=(normal(96), normal(96)), activation="silu"),
+    mlp("narrowing", (70,), 187, 50, 24, norm=(normal(187), normal(187))),
     mlp("unpacked", (5,), 48, 800, 64),
     mlp("vector", (), 1, 1, 1),
     mlp("no-rows", (0,), 4, 5, 6),
@@ -85,6 +87,7 @@ def test_half_precision_is_summed_in_f32(dtype):
     assert jax.grad(lambda w: native(x, w).astype("f4").sum())(weight).item() == 4096
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("argument", range(6))
 def test_each_gradient_alone_uses_the_backward_kernel(argument):
     case = CASES[0]
@@ -140,6 +143,7 @@ def test_mlp_stores_no_hidden_layer():
     assert compiled.memory_analysis().temp_size_in_bytes < 1024
 
 
+@pytest.mark.gpu
 @given(st.integers(1, 40), st.integers(1, 420), st.integers(1, 150), st.sets(st.sampled_from(ALL)))
 def test_any_shape(rows, k, n, fused):
     case = linear("any", (rows,), k, n, *sorted(fused))

@@ -20,6 +20,7 @@ CASES = [
     layer_norm("narrow", 9001, 4, gelu=True),
     layer_norm("ragged", 45, 37, gelu=True),
     layer_norm("wide-ragged", 5, 77, gelu=True),
+    layer_norm("long", 2, 20001),
     layer_norm("one", 1),
     layer_norm("no-rows", 0, 5),
     layer_norm("no-width", 3, 0),

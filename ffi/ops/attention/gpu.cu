@@ -18,6 +18,7 @@ namespace jaxops::gpu {
 namespace {
 
 constexpr int kMostValues = 128;
+constexpr float kHeadroom = 8.0f;  // A weight is at most 2^8, which f16 holds.
 
 // A map's size in tokens, cut into windows.
 struct Grid {
@@ -31,6 +32,9 @@ struct Grid {
         window_columns(window_columns_),
         whole_line(window_columns),
         last_line(columns % max(window_columns, 1)) {}
+
+  // Whether the tokens of a window follow one another.
+  JAXOPS_DEVICE bool is_in_order() const { return window_rows == 1 || window_columns >= columns; }
 };
 
 // The part of one window that lies within its map.
@@ -48,7 +52,7 @@ struct Window {
 
   // The number in the map of the window's `i`th token.
   JAXOPS_DEVICE Index token(const Grid& grid, Index i) const {
-    if (grid.window_rows == 1 || grid.window_columns >= grid.columns) return first + i;
+    if (grid.is_in_order()) return first + i;
     const Index x = line->split(i);
     return first + i * grid.columns + x;
   }
@@ -62,12 +66,12 @@ struct Tokens {
 
 struct Problem {
   Tokens q, k, v;
-  Tensor pad, key_valid, out;
-  ScoreOperand bias, mask;
+  Tensor pad, out;
+  ScoreOperand bias, masks[2];  // The second is `key_valid`.
   Grid queries, keys;
   Index items, heads, width, value_width;
   float scale;
-  bool is_causal, pools;
+  bool has_terms, is_causal, pools;
 };
 
 template <class T, int kWidth>
@@ -98,11 +102,11 @@ struct AttentionTask {
         keys(p.keys, down, across),
         k(typed<T>(p.k.tensor[item] + (p.k.offset + head * p.width))),
         v(typed<T>(p.v.tensor[item] + (p.v.offset + head * p.value_width + channel))),
-        valid(p.key_valid[item].bytes),
+        valid(p.masks[1].tensor[item].bytes),
         outside(p.keys.window_rows * p.keys.window_columns - keys.tokens),
         end(keys.tokens + (outside > 0)) {
     if (p.is_causal) end = min(end, min(start + Shape::block_rows(), queries.tokens));
-    each_row([&](int m, int r) { peaks[m][r] = -kInfinity, totals[m][r] = 0.0f; });
+    each_row([&](int m, int r) { peaks[m][r] = -__FLT_MAX__, totals[m][r] = 0.0f; });
   }
 
   template <class Body>
@@ -114,11 +118,11 @@ struct AttentionTask {
   // Every warp looks at the same flags, and so they agree.
   JAXOPS_DEVICE Index next(Index at) const {
     for (; valid && at < end; at += Shape::kStep) {
-      float found = 0.0f;
+      bool found = false;
+      JAXOPS_ROLLED
       for (int i = lane(); i < remaining(end, at, Shape::kStep); i += kWarp)
-        found += valid[at + i] != 0;
-      for (int bit = 1; bit < kWarp; bit *= 2) found += shuffle(found, lane() ^ bit);
-      if (found > 0.0f) break;
+        found |= valid[at + i] != 0;
+      if (any_lane(found)) break;
     }
     return at;
   }
@@ -127,9 +131,8 @@ struct AttentionTask {
     const T* q = typed<T>(p.q.tensor[item] + (p.q.offset + head * p.width));
     const int width = static_cast<int>(p.width), count = remaining(queries.tokens, start, 1024);
     if (!p.pools) {
-      return stage(tile, Shape::block_rows(), width, [&](int i) {
-        return i < count ? q + queries.token(p.queries, start + i) * p.q.stride : nullptr;
-      });
+      return stage(tile, Shape::block_rows(), count, width,
+                   [&](int i) { return q + queries.token(p.queries, start + i) * p.q.stride; });
     }
     for_own_rows(tile, Shape::block_rows(), [&](int i, int column) {
       Index y = start + i;
@@ -148,8 +151,12 @@ struct AttentionTask {
   JAXOPS_DEVICE void stage_tokens(const Tile& tile, Index at, int width, const T* data,
                                   Index stride, int part, Index first_channel) const {
     const int count = remaining(end, at, Shape::kStep);
-    stage(tile, Shape::kStep, width, [&](int i) -> const T* {
-      if (i >= count || (valid && !valid[at + i])) return nullptr;
+    if (p.keys.is_in_order() && !valid && at + count <= keys.tokens &&
+        stage_evenly(tile, Shape::kStep, count, width, data + (keys.first + at) * stride, stride)) {
+      return;
+    }
+    stage(tile, Shape::kStep, count, width, [&](int i) -> const T* {
+      if (valid && !valid[at + i]) return nullptr;
       if (at + i < keys.tokens) return data + keys.token(p.keys, at + i) * stride;
       return typed<T>(p.pad[item] + ((part * p.heads + head) * p.width + first_channel));
     });
@@ -163,58 +170,56 @@ struct AttentionTask {
     stage_tokens(tile, at, values(), v, p.v.stride, 2, channel);
   }
 
-  // Calls `body(key, score)` for this lane's scores of one query, with keys counted from the
-  // step's.
+  // Calls `body(j, score)` for this lane's scores of one query. The key is `j` after its first.
   template <class Body>
   static JAXOPS_DEVICE void each_key(typename Shape::Middle& scores, int m, int r,
                                      const Body& body) {
     JAXOPS_EACH(n, kSteps) {
-      JAXOPS_EACH(c, Layout::kColumns) body(n * kSide + Layout::column(c), scores[m][n].v[r][c]);
+      JAXOPS_EACH(c, Layout::kColumns) body(n * kSide + Layout::offset(c), scores[m][n].v[r][c]);
     }
   }
 
-  JAXOPS_DEVICE Index query_of(int m, int r) const {
-    return start + Shape::top() + m * kSide + Layout::row(r);
-  }
-
-  // Calls `body(row, i, score)`, where `row[i]` is the operand's element for that score. Scores
-  // past the last query or key get the last one's.
+  // Calls `body(row, i, exists, score)`, where `row[i]` is the operand's element for that score if
+  // its key is among the `count` from `key` on. Rows past the last query get the last one's.
   template <class Body>
   JAXOPS_DEVICE void each_term(const ScoreOperand& operand, typename Shape::Middle& scores,
-                               Index at, const Body& body) const {
+                               Index key, int count, const Body& body) const {
     if (!operand.tensor) return;
+    const Index query = start + Shape::top();
     const Pointer first =
-        operand.tensor[item] + (head * operand.head_stride + at * operand.key_stride);
-    const int last = operand.key_stride ? remaining(end, at, Shape::kStep) - 1 : 0;
+        operand.tensor[item] +
+        (head * operand.head_stride + query * operand.query_stride + key * operand.key_stride);
+    const int last = remaining(queries.tokens, query, Shape::kWarpRows) - 1;
+    if (last < 0) return;
+    const int step = static_cast<int>(operand.key_stride);
     each_row([&](int m, int r) {
-      const Pointer row = first + min(query_of(m, r), queries.tokens - 1) * operand.query_stride;
-      each_key(scores, m, r, [&](int j, float& score) { body(row, j < last ? j : last, score); });
+      const Pointer row = first + min(m * kSide + Layout::row(r), last) * operand.query_stride;
+      each_key(scores, m, r, [&](int j, float& score) { body(row, j * step, j < count, score); });
+      fence_schedule();
     });
   }
 
   // Where a key is masked, even a NaN score becomes -inf.
   JAXOPS_DEVICE void mask(typename Shape::Middle& scores, Index at) const {
-    each_term(p.bias, scores, at, [](Pointer row, int j, float& score) {
-      const float term = load_one(row, j);
+    const Index key = at + Layout::first_column();
+    const int count = remaining(end, key, Shape::kStep);
+    each_term(p.bias, scores, key, count, [](Pointer row, int i, bool exists, float& score) {
+      const float term = load_one(row, i, exists);
       // A finite bias must stay finite in base 2.
       score = term == -kInfinity ? term : score + larger(term, -0x1p127f) * kLog2E;
     });
-    each_term(p.mask, scores, at,
-              [](Pointer row, int j, float& score) { score = row.bytes[j] ? score : -kInfinity; });
-    const int count = remaining(end, at, Shape::kStep);
-    if (valid) {
-      each_row([&](int m, int r) {
-        each_key(scores, m, r, [&](int j, float& score) {
-          if (j < count && !valid[at + j]) score = -kInfinity;
-        });
+    JAXOPS_ROLLED
+    for (int i = 0; i < 2; ++i) {
+      each_term(p.masks[i], scores, key, count, [](Pointer row, int j, bool exists, float& score) {
+        score = (exists ? row.bytes[j] : 0) ? score : -kInfinity;
       });
     }
-    const bool meets_diagonal = p.is_causal && at + Shape::kStep > start;
-    if (at + Shape::kStep <= keys.tokens && count == Shape::kStep && !meets_diagonal) return;
-    const int filler = remaining(keys.tokens, at, Shape::kStep);
+    const Index query = start + Shape::top();
+    const int filler = static_cast<int>(min(keys.tokens - key, Shape::kStep));
     const float copies = fast_log2(static_cast<float>(outside));
     each_row([&](int m, int r) {
-      const int seen = p.is_causal ? remaining(query_of(m, r) + 1, at, count) : count;
+      const int seen =
+          p.is_causal ? remaining(query + m * kSide + Layout::row(r) + 1, key, count) : count;
       each_key(scores, m, r, [&](int j, float& score) {
         score = j >= seen ? -kInfinity : j == filler ? score + copies : score;
       });
@@ -231,17 +236,32 @@ struct AttentionTask {
                                Index at) {
     const float scale = p.scale * kLog2E;
     each_row([&](int m, int r) { each_key(scores, m, r, [&](int, float& x) { x *= scale; }); });
-    mask(scores, at);
+    const Index unmasked = p.is_causal ? min(keys.tokens, start + 1) : keys.tokens;
+    if (p.has_terms || at + Shape::kStep > unmasked) mask(scores, at);
+
+    // A row's weights are relative to an earlier peak of its scores, until one is far above that.
+    // So most steps neither compare across lanes nor rescale the results.
+    float highest[Shape::kDown][Layout::kRows];
+    bool is_outgrown = false;
     each_row([&](int m, int r) {
-      float peak = peaks[m][r];
-      each_key(scores, m, r, [&](int, float& x) { peak = fmaxf(peak, x); });
-      peak = Layout::across_row(peak, [](float a, float b) { return fmaxf(a, b); });
-      const float shift = peak == -kInfinity ? 0.0f : peak;
-      const float decay = fast_exp2(peaks[m][r] - shift);
-      peaks[m][r] = peak;
-      totals[m][r] *= decay;
-      each_key(scores, m, r, [&](int, float& x) { totals[m][r] += x = fast_exp2(x - shift); });
-      rescale(results, m, r, decay);
+      highest[m][r] = -kInfinity;
+      each_key(scores, m, r, [&](int, float& x) { highest[m][r] = fmaxf(highest[m][r], x); });
+      is_outgrown |= highest[m][r] - peaks[m][r] > kHeadroom;
+    });
+    if (any_lane(is_outgrown)) {
+      each_row([&](int m, int r) {
+        float peak =
+            Layout::across_row(highest[m][r], [](float a, float b) { return fmaxf(a, b); });
+        peak = peak - peaks[m][r] > kHeadroom ? peak : peaks[m][r];
+        const float decay = fast_exp2(peaks[m][r] - peak);
+        peaks[m][r] = peak;
+        totals[m][r] *= decay;
+        rescale(results, m, r, decay);
+      });
+    }
+    each_row([&](int m, int r) {
+      each_key(scores, m, r,
+               [&](int, float& x) { totals[m][r] += x = fast_exp2(x - peaks[m][r]); });
     });
   }
 
@@ -251,7 +271,7 @@ struct AttentionTask {
       rescale(results, m, r, total == 0.0f ? 1.0f : fast_reciprocal(total));
     });
     const Index first = start + Shape::top();
-    T* out = typed<T>(p.out[item]) + head * p.value_width + channel;
+    T* out = item_of<T>(p.out, item) + head * p.value_width + channel;
     const int rows = remaining(queries.tokens, first, Shape::kWarpRows);
     write_out<T>(results, rows, values(), [&](int i, int j, const auto& x) {
       const Index token = queries.token(p.queries, first + i);
@@ -317,10 +337,9 @@ void run(const Attention& op, Context& context) {
                    {op.k, 0, stride},
                    {op.v, 0, op.heads * op.value_width},
                    absent(op.out),
-                   op.key_valid,
                    op.out,
                    op.bias,
-                   op.mask,
+                   {op.mask, ScoreOperand(op.key_valid, 1)},
                    {1, op.queries, 1, op.queries},
                    {1, op.keys, 1, op.keys},
                    op.items,
@@ -328,6 +347,7 @@ void run(const Attention& op, Context& context) {
                    op.width,
                    op.value_width,
                    op.scale,
+                   op.bias.tensor || op.mask.tensor || op.key_valid,
                    op.is_causal,
                    false});
 }
@@ -335,25 +355,28 @@ void run(const Attention& op, Context& context) {
 void run(const WindowAttention& op, Context& context) {
   require_one_dtype("`qkv`, `pad` and `out`", op.out, {op.qkv, op.pad});
   const Index channels = op.heads * op.width, pool = op.pool;
-  const Tensor none = absent(op.out);
-  attend(context,
-         {{op.qkv, 0, 3 * channels},
-          {op.qkv, channels, 3 * channels},
-          {op.qkv, 2 * channels, 3 * channels},
-          op.pad,
-          none,
-          op.out,
-          ScoreOperand(none),
-          ScoreOperand(none),
-          {op.rows / pool, op.columns / pool, op.window_rows / pool, op.window_columns / pool},
-          {op.rows, op.columns, op.window_rows, op.window_columns},
-          op.items,
-          op.heads,
-          op.width,
-          op.width,
-          op.scale,
-          false,
-          pool == 2});
+  const ScoreOperand none(absent(op.out), 0);
+  const Grid queries(op.rows / pool, op.columns / pool, op.window_rows / pool,
+                     op.window_columns / pool);
+  const Grid keys(op.rows, op.columns, op.window_rows, op.window_columns);
+  auto part = [&](int i) { return Tokens{op.qkv, i * channels, 3 * channels}; };
+  attend(context, {part(0),
+                   part(1),
+                   part(2),
+                   op.pad,
+                   op.out,
+                   none,
+                   {none, none},
+                   queries,
+                   keys,
+                   op.items,
+                   op.heads,
+                   op.width,
+                   op.width,
+                   op.scale,
+                   /*has_terms=*/false,
+                   /*is_causal=*/false,
+                   /*pools=*/pool == 2});
 }
 
 }  // namespace jaxops::gpu

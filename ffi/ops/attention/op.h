@@ -10,7 +10,9 @@ struct ScoreOperand {
   Tensor tensor;
   Index head_stride = 0, query_stride = 0, key_stride = 0;
 
-  explicit ScoreOperand(const Tensor& tensor_) : tensor(tensor_) {}
+  // One that is the same for all heads and queries.
+  ScoreOperand(const Tensor& tensor_, Index key_stride_)
+      : tensor(tensor_), key_stride(key_stride_) {}
   ScoreOperand(Call& call, const char* name, const Tensor& tensor_)
       : tensor(tensor_),
         head_stride(call.stride(name, 0)),

@@ -65,8 +65,7 @@ struct ConvProblem {
         T* to = left.row(i) + column;
         if (in_chunks) {
           const T* from = element(i, first + column);
-          if (!from) return Chunk<T>{}.put(to);
-          if (Chunk<T>::is_aligned(from)) return copy_async(to, from);
+          if (Chunk<T>::is_aligned(from)) return copy_async(to, from, from != nullptr);
         }
         JAXOPS_ROLLED
         for (int j = 0; j < kPerChunk<T>; ++j) {
@@ -74,8 +73,8 @@ struct ConvProblem {
           to[j] = from ? *from : T{};
         }
       });
-      gpu::stage(right, Right::kRows, corner.columns,
-                 [&](int i) { return i < count ? kernel + (first + i) * p.outputs : nullptr; });
+      stage_matrix(right, Right::kRows, count, corner.columns, kernel + first * p.outputs,
+                   p.outputs);
     }
 
     template <class Left>

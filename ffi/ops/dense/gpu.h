@@ -25,7 +25,7 @@ template <bool kTransposed>
 struct LayerProblem {
   static constexpr bool kLeftAlongDepth = true, kRightAlongDepth = kTransposed;
   struct Note {
-    const void* x;
+    Index offset;
     Moments moments;
   };
   Layer layer;
@@ -38,6 +38,7 @@ struct LayerProblem {
     Note* const notes;
     const Index depth, item;
     const T* const weight;
+    const bool is_even;
 
     JAXOPS_DEVICE bool has_norm() const { return !kTransposed && layer.norm_scale; }
 
@@ -47,26 +48,34 @@ struct LayerProblem {
           notes(notes_),
           depth(layer.inputs),
           item(corner.product * problem.members + corner.row),
-          weight(typed<T>(layer.weight[item] + corner.column * (kTransposed ? depth : 1))) {
+          weight(typed<T>(layer.weight[item] + corner.column * (kTransposed ? depth : 1))),
+          is_even(layer.x.rank == 1 || layer.x.is_evenly_spaced(item, corner.rows)) {
       constexpr Team kTeam{4};
       JAXOPS_ROLLED
       for (int i = thread() / kTeam.size; i < kGemmSide; i += threads() / kTeam.size) {
-        const T* x = i < corner.rows ? typed<T>(layer.x[item + i]) : nullptr;
-        Moments moments{};
-        if (has_norm()) moments = Row<T, 4>(kTeam, x, x ? depth : 0).moments(layer.eps);
-        if (kTeam.rank() == 0) notes[i] = {x, moments};
+        Note note{i < corner.rows ? layer.x.offset(item + i) : 0, {}};
+        if (has_norm()) {
+          const T* x = typed<T>(layer.x.base) + note.offset;
+          note.moments = Row<T, 4>(kTeam, x, i < corner.rows ? depth : 0).moments(layer.eps);
+        }
+        if (kTeam.rank() == 0) notes[i] = note;
       }
     }
 
     template <class Left, class Right>
     JAXOPS_DEVICE void stage(const Left& left, const Right& right, Index first, int count) const {
-      gpu::stage(left, Left::kRows, count, [&](int i) {
-        return i < corner.rows ? static_cast<const T*>(notes[i].x) + first : nullptr;
-      });
-      gpu::stage(right, Right::kRows, kTransposed ? count : corner.columns, [&](int i) {
-        if (kTransposed) return i < corner.columns ? weight + i * depth + first : nullptr;
-        return i < count ? weight + (first + i) * layer.outputs : nullptr;
-      });
+      const T* x = typed<T>(layer.x.base) + first;
+      if (!is_even || !stage_evenly(left, Left::kRows, corner.rows, count, x + notes[0].offset,
+                                    layer.x.strides[0])) {
+        gpu::stage(left, Left::kRows, corner.rows, count,
+                   [&](int i) { return x + notes[i].offset; });
+      }
+      if (kTransposed) {
+        stage_matrix(right, Right::kRows, corner.columns, count, weight + first, depth);
+      } else {
+        stage_matrix(right, Right::kRows, count, corner.columns, weight + first * layer.outputs,
+                     layer.outputs);
+      }
     }
 
     template <class Left>

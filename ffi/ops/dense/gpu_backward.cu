@@ -36,13 +36,9 @@ struct WeightProblem {
 
     template <class Left, class Right>
     JAXOPS_DEVICE void stage(const Left& left, const Right& right, Index first, int count) const {
-      auto from = [&](const Tensor& rows, Index column, int i) {
-        return i < count ? typed<T>(rows[part.item + first + i]) + column : nullptr;
-      };
-      gpu::stage(left, Left::kRows, corner.rows,
-                 [&](int i) { return from(problem.h, corner.row, i); });
-      gpu::stage(right, Right::kRows, corner.columns,
-                 [&](int i) { return from(problem.g, corner.column, i); });
+      const Index item = part.item + first;
+      stage_items(left, Left::kRows, count, corner.rows, problem.h, item, corner.row);
+      stage_items(right, Right::kRows, count, corner.columns, problem.g, item, corner.column);
     }
 
     template <class Left>
@@ -68,6 +64,7 @@ void weight_gradient(const Context& context, const LinearBackward& op, const Ten
 
 // From the gradient of a norm's result, makes that of its input and the terms of its scale's.
 struct NormGradientBody {
+  static constexpr int kBlocks = 1;
   Tensor d_h, scale, d_x, scale_terms;
   float eps;
 
@@ -75,7 +72,7 @@ struct NormGradientBody {
   JAXOPS_DEVICE void operator()(Index item, const Row<T, kHeld>& row) const {
     constexpr int N = kPerChunk<T>;
     const Moments moments = row.moments(eps);
-    const float* gradient = typed<float>(d_h[item]);
+    const float* gradient = item_of<float>(d_h, item);
     const Pointer scales = scale[item], terms = scale_terms[item], out = d_x[item];
     float along_ones = 0.0f, along_x = 0.0f;
     row.each([&](Index column, int count, Floats<N> x) {
@@ -108,7 +105,7 @@ struct CopyBody : Streaming {
 
   template <class T>
   JAXOPS_DEVICE void at(const Place& p) const {
-    const auto x = Chunk<T>::load(typed<T>(from[p.item]) + p.channel, p.count).floats();
+    const auto x = Chunk<T>::load(item_of<T>(from, p.item) + p.channel, p.count).floats();
     store(to[p.item] + p.channel, p.count, x);
   }
 };

@@ -31,15 +31,14 @@ struct MlpTask {
         item(item_),
         end(up.outputs),
         rows(rows_),
-        weight1(typed<T>(up.weight[item])),
-        weight2(typed<T>(down.weight[item])),
+        weight1(item_of<T>(up.weight, item)),
+        weight2(item_of<T>(down.weight, item)),
         bias(up.epilogue.bias[item]) {}
 
   JAXOPS_DEVICE Index next(Index at) const { return at; }
 
   JAXOPS_DEVICE void stage_rows(const typename Shape::Rows& tile) const {
-    stage(tile, Shape::block_rows(), static_cast<int>(up.inputs),
-          [&](int i) { return i < rows ? typed<T>(up.x[item + i]) : nullptr; });
+    stage_items(tile, Shape::block_rows(), rows, static_cast<int>(up.inputs), up.x, item, 0);
     if (!up.norm_scale) return;
     commit_copies();
     wait_copies<0>();
@@ -57,34 +56,36 @@ struct MlpTask {
   }
 
   JAXOPS_DEVICE void stage_first(const typename Shape::First& tile, Index at) const {
-    stage(tile, kWidth, remaining(end, at, Shape::kStep),
-          [&](int i) { return i < up.inputs ? weight1 + i * end + at : nullptr; });
+    stage_matrix(tile, kWidth, static_cast<int>(up.inputs), remaining(end, at, Shape::kStep),
+                 weight1 + at, end);
   }
 
   JAXOPS_DEVICE void stage_second(const typename Shape::Second& tile, Index at) const {
-    stage(tile, Shape::kStep, static_cast<int>(down.outputs),
-          [&](int i) { return at + i < end ? weight2 + (at + i) * down.outputs : nullptr; });
+    stage_matrix(tile, Shape::kStep, remaining(end, at, Shape::kStep),
+                 static_cast<int>(down.outputs), weight2 + at * down.outputs, down.outputs);
   }
 
   JAXOPS_DEVICE void transform(typename Shape::Middle& hidden, typename Shape::Results&,
                                Index at) const {
     using Layout = typename Shape::Layout;
     constexpr int kRows = Shape::kDown * Layout::kRows;
-    const int count = remaining(end, at, Shape::kStep);
+    const int count = remaining(end, at, Shape::kStep) - Layout::first_column();
+    const Pointer terms = bias + (at + Layout::first_column());
     JAXOPS_EACH(n, Shape::kStep / kSide) {
       float x[kRows * Layout::kColumns];
       auto own = [&](int i, int c) -> float& {
         return hidden[i / Layout::kRows][n].v[i % Layout::kRows][c];
       };
       JAXOPS_EACH(c, Layout::kColumns) {
-        const int column = n * kSide + Layout::column(c);
-        const float term = bias && column < count ? load_one(bias + at, column) : 0.0f;
+        const int column = n * kSide + Layout::offset(c);
+        const float term = load_one(terms, column, terms && column < count);
         // Past the end, an infinite input has met a zero of padding.
         JAXOPS_EACH(i, kRows) x[c * kRows + i] = column < count ? own(i, c) + term : 0.0f;
       }
       activate(up.epilogue.activation, x);
       JAXOPS_EACH(c, Layout::kColumns)
         JAXOPS_EACH(i, kRows) own(i, c) = x[c * kRows + i];
+      fence_schedule();
     }
   }
 };

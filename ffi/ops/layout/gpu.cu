@@ -20,7 +20,7 @@ JAXOPS_DEVICE void add_chunks(const T* a, const T* b, T* out, int count) {
 // The place's chunk in a map of that many columns and channels.
 template <class T>
 JAXOPS_DEVICE T* in_map(const Tensor& map, Index columns, Index channels, const Place& p) {
-  return typed<T>(map[p.item]) + (p.y * columns + p.x) * channels + p.channel;
+  return item_of<T>(map, p.item) + (p.y * columns + p.x) * channels + p.channel;
 }
 
 struct AddBody : Streaming {
@@ -28,8 +28,8 @@ struct AddBody : Streaming {
 
   template <class T>
   JAXOPS_DEVICE void at(const Place& p) const {
-    add_chunks(typed<T>(a[p.item]) + p.channel, typed<T>(b[p.item]) + p.channel,
-               typed<T>(out[p.item]) + p.channel, p.count);
+    add_chunks(item_of<T>(a, p.item) + p.channel, item_of<T>(b, p.item) + p.channel,
+               item_of<T>(out, p.item) + p.channel, p.count);
   }
 };
 
@@ -44,7 +44,7 @@ struct WindowsBody : Streaming {
     Index down = p.y, across = p.x;
     const Index y = side.split(down), x = side.split(across);
     const Index token = ((down * op.across + across) * op.side + y) * op.side + x;
-    T* in_window = typed<T>(op.windows[p.item]) + token * op.channels + p.channel;
+    T* in_window = item_of<T>(op.windows, p.item) + token * op.channels + p.channel;
     Chunk<T> chunk{};
     if (!kPartition) {
       Chunk<T>::load(in_window, p.count)

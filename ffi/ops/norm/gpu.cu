@@ -10,12 +10,14 @@ namespace jaxops::gpu {
 namespace {
 
 struct NormBody : Normalization {
+  static constexpr int kBlocks = 2;
+
   template <class T, int kHeld>
   JAXOPS_DEVICE void operator()(Index item, const Row<T, kHeld>& row) const {
     constexpr int N = kPerChunk<T>;
     const Moments moments = row.moments(eps);
     const Pointer scales = scale[item], biases = bias[item];
-    T* to = typed<T>(out[item]);
+    T* to = item_of<T>(out, item);
     row.each([&](Index column, int count, const Floats<N>& values) {
       auto y = moments.normalize(values, load<N>(scales + column, count),
                                  load<N>(biases + column, count));
@@ -26,6 +28,7 @@ struct NormBody : Normalization {
 };
 
 struct SoftmaxBody {
+  static constexpr int kBlocks = 2;
   Tensor out;
 
   template <class T, int kHeld>
@@ -41,7 +44,7 @@ struct SoftmaxBody {
       JAXOPS_EACH(i, N) total += i < count ? weight(x[i]) : 0.0f;
     });
     const float inverse = fast_reciprocal(row.team.sum(total));
-    T* to = typed<T>(out[item]);
+    T* to = item_of<T>(out, item);
     row.each([&](Index column, int count, Floats<N> x) {
       JAXOPS_EACH(i, N) x[i] = weight(x[i]) * inverse;
       Chunk<T>::of(x).store(to + column, count);

@@ -16,7 +16,7 @@ struct RopeBody : Streaming {
   JAXOPS_DEVICE void at(const Place& p) const {
     constexpr int N = kPerChunk<T>;
     const Index offset = p.x * op.width + p.channel;
-    auto chunk = Chunk<T>::load(typed<T>(op.x[p.item]) + offset, p.count);
+    auto chunk = Chunk<T>::load(item_of<T>(op.x, p.item) + offset, p.count);
     if (p.x < op.rotated) {
       Index row = p.x;
       const Index angles = period.split(row) * op.width + p.channel;
@@ -27,7 +27,7 @@ struct RopeBody : Streaming {
       JAXOPS_EACH(i, N) y[i] = x[i] * cos[i] + (i % 2 ? x[i ^ 1] : -x[i ^ 1]) * sin[i];
       chunk = Chunk<T>::of(y);
     }
-    chunk.store(typed<T>(op.out[p.item]) + offset, p.count);
+    chunk.store(item_of<T>(op.out, p.item) + offset, p.count);
   }
 };
 

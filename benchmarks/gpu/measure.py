@@ -1,0 +1,171 @@
+"""Times the kernels beside plain JAX and PyTorch. `python -m benchmarks.gpu` runs this."""
+
+import argparse
+import tempfile
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from benchmarks.gpu import plain_jax, plain_torch, work
+from benchmarks.timing import print_header, print_row, race
+from jaxops import default_implementation, ops
+from jaxops.cli._info import print_setup
+from jaxops.models import Sam2
+from tests.support import relative_error
+
+ON_GPU = jax.default_backend() == "gpu"
+DEVICE = "cuda" if ON_GPU else "cpu"
+QUEUED = 20 if ON_GPU else 1  # Calls per wait, so that the device never idles between them.
+ROUNDS = 5 if ON_GPU else 1
+PLAIN = {"plain JAX": plain_jax.namespace("xla")}
+CUDNN = {"JAX, cuDNN attention": plain_jax.namespace("cudnn")} if ON_GPU else {}
+
+
+def to_torch(x: jax.Array) -> torch.Tensor:
+    return torch.tensor(np.asarray(x.astype("f4"))).to(DEVICE, getattr(torch, x.dtype.name))
+
+
+def sample(result: Any) -> np.ndarray:
+    """Some of the last array of a result."""
+    x = jax.tree.leaves(result)[-1].reshape(-1)[::101]
+    return x.float().cpu().numpy() if isinstance(x, torch.Tensor) else np.asarray(x.astype("f4"))
+
+
+def queued(run: Callable[[], Any]) -> Any:
+    for _ in range(QUEUED):
+        result = run()
+    if ON_GPU and isinstance(jax.tree.leaves(result)[0], torch.Tensor):
+        torch.cuda.synchronize()
+    return result
+
+
+def timed(rivals: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
+    """Seconds per call. The first rival is ours. One that cannot run says why, and is left out."""
+    (ours, run), *others = rivals.items()
+    want, able = sample(run()), {ours: run}
+    for name, run in others:
+        try:
+            error = relative_error(sample(run()), want)
+        except (RuntimeError, NotImplementedError, ValueError) as reason:
+            print(f"{name} did not run: {str(reason).splitlines()[0]}")
+            continue
+        if not error < 0.05:
+            raise SystemExit(f"{name} and {ours} differ by {error:.2g}.")
+        able[name] = run
+    times = race({name: partial(queued, run) for name, run in able.items()}, ROUNDS)
+    return {name: seconds / QUEUED for name, seconds in times.items()}
+
+
+def arrays_of(shapes: list[tuple[int, ...]], dtype: str) -> list[jax.Array]:
+    keys = jax.random.split(jax.random.key(0), len(shapes))
+    return [jax.random.normal(key, s, dtype) / 4 for key, s in zip(keys, shapes, strict=True)]
+
+
+def native(function: Callable, *arrays: jax.Array) -> jax.Array:
+    with default_implementation("native"):
+        return function(ops, *arrays)
+
+
+def time_op(function: Callable, arrays: list[jax.Array], peers: Mapping) -> dict[str, float]:
+    programs = {"jaxops": partial(native, function)}
+    programs |= {name: partial(function, namespace) for name, namespace in peers.items()}
+    rivals = {name: partial(jax.jit(program), *arrays) for name, program in programs.items()}
+    return timed(rivals | {"PyTorch": partial(function, plain_torch, *map(to_torch, arrays))})
+
+
+def cells(times: Mapping[str, float], names: list[str]) -> list[str]:
+    """Our time, and each peer's over it."""
+    ours = times["jaxops"]
+    return [f"{ours * 1e3:.3g}", *(f"{times[n] / ours:.2f}" if n in times else "" for n in names)]
+
+
+def bandwidth(arguments: argparse.Namespace) -> None:
+    peers = [*PLAIN, "PyTorch"]
+    for dtype in ("float32", "bfloat16"):
+        items = 1 if arguments.rehearse else 256 // jnp.dtype(dtype).itemsize
+        (x,) = arrays_of([(items, 2**20)], dtype)
+        copies = {"JAX": partial(jax.jit(jnp.copy), x), "PyTorch": to_torch(x).clone}
+        copy_rate = 2 * x.nbytes / min(timed(copies).values())
+        print(f"\n{dtype}, {x.nbytes >> 20} MiB. A copy moves {copy_rate / 1e9:.0f} GB/s.\n")
+        print_header("Op", "Share of that", "ms", *(f"{name} over ours" for name in peers))
+        for label, (function, shapes) in work.memory_bound(items).items():
+            arrays = arrays_of(shapes, dtype)
+            out = jax.eval_shape(partial(function, ops), *arrays)
+            moved = sum(each.size * each.dtype.itemsize for each in (*arrays, out))
+            times = time_op(function, arrays, PLAIN)
+            print_row(label, f"{moved / times['jaxops'] / copy_rate:.0%}", *cells(times, peers))
+
+
+def products(arguments: argparse.Namespace) -> None:
+    peers = [*PLAIN, *CUDNN, "PyTorch"]
+    table = work.products(1, 32) if arguments.rehearse else work.products(8, 256)
+    for dtype in ("bfloat16", "float32"):
+        print(f"\n{dtype}{', with TF32 allowed to all' * (dtype == 'float32')}.\n")
+        print_header("Op", "Default", "ms", *(f"{name} over ours" for name in peers))
+        for label, (function, shapes) in table.items():
+            arrays = arrays_of(shapes, dtype)
+            lowered = jax.jit(partial(function, ops)).lower(*arrays).as_text()
+            default = "native" if "custom_call @jaxops_" in lowered else "reference"
+            fused = CUDNN if "attention" in label and dtype != "float32" else {}
+            print_row(label, default, *cells(time_op(function, arrays, PLAIN | fused), peers))
+
+
+def encoder(arguments: argparse.Namespace) -> None:
+    from transformers import Sam2Config, Sam2Model
+
+    torch.manual_seed(0)
+    model = Sam2Model(Sam2Config()).eval()  # The tiny model's sizes.
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        ours = Sam2.from_pretrained(folder).image_encoder
+    ours = jax.tree.map(lambda x: x.astype("bfloat16"), ours)
+    vision = model.vision_encoder.to(DEVICE, torch.bfloat16)
+    decoder = model.mask_decoder.to(DEVICE, torch.bfloat16)
+
+    def in_torch(pixels: torch.Tensor) -> tuple:
+        fine, medium, coarse = vision(pixels).fpn_hidden_states
+        return decoder.conv_s0(fine), decoder.conv_s1(medium), coarse.permute(0, 2, 3, 1)
+
+    def in_jax(namespace: Any, implementation: Any, encode: Any, pixels: jax.Array) -> Any:
+        stand_ins = {name: getattr(namespace, name) for name in ops.__all__}
+        with mock.patch.multiple(ops, **stand_ins), default_implementation(implementation):
+            return encode(pixels)
+
+    programs = {"jaxops": (ops, None), "jaxops, all native": (ops, "native")}
+    programs |= {name: (namespace, None) for name, namespace in (PLAIN | CUDNN).items()}
+    for images, side in [(1, 128)] if arguments.rehearse else [(1, 1024), (8, 1024)]:
+        (pixels,) = arrays_of([(images, side, side, 3)], "bfloat16")
+        rivals = {
+            name: partial(jax.jit(partial(in_jax, *choice)), ours, pixels)
+            for name, choice in programs.items()
+        }
+        planar = to_torch(pixels).permute(0, 3, 1, 2)
+        rivals["PyTorch"] = partial(in_torch, planar)
+        if arguments.torch_compile:
+            rivals["PyTorch, compiled"] = partial(torch.compile(in_torch), planar)
+        times = timed(rivals)
+        print(f"\nSAM 2.1 tiny's encoder, random bf16 weights, {images} of {side}x{side}.\n")
+        print_header("", "ms", "Over ours")
+        for name, seconds in times.items():
+            print_row(name, f"{seconds * 1e3:.3g}", f"{seconds / times['jaxops']:.2f}")
+
+
+if __name__ == "__main__":
+    steps = {"bandwidth": bandwidth, "ops": products, "encoder": encoder}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("step", choices=steps)
+    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--torch-compile", action="store_true")
+    parsed = parser.parse_args()
+    print_setup()
+    print(f"{'torch':20}{torch.__version__}")
+    torch.set_float32_matmul_precision("high")
+    torch.backends.cudnn.benchmark = True
+    with torch.inference_mode():
+        steps[parsed.step](parsed)

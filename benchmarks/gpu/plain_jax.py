@@ -1,0 +1,84 @@
+"""The ops as a JAX user would write them: products in the activations' dtype."""
+
+from functools import partial
+from types import SimpleNamespace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxops import ops
+from jaxops.ops._math import ACTIVATIONS, partition, pool_cells, unpartition
+
+
+def layer_norm(x: Any, scale: Any, bias: Any, eps: float = 1e-6) -> Any:
+    return (jax.nn.standardize(x.astype("f4"), epsilon=eps) * scale + bias).astype(x.dtype)
+
+
+def linear(
+    x: Any,
+    weight: Any,
+    bias: Any = None,
+    activation: Any = None,
+    norm: Any = None,
+    eps: float = 1e-6,
+    residual: Any = None,
+) -> Any:
+    y = (x if norm is None else layer_norm(x, *norm, eps)) @ weight.astype(x.dtype)
+    y = ACTIVATIONS[activation](y if bias is None else y + bias.astype(x.dtype))
+    return y if residual is None else y + residual
+
+
+def mlp(x: Any, up: Any, up_bias: Any, down: Any, bias: Any, residual: Any, **first: Any) -> Any:
+    hidden = linear(x, up, up_bias, **{"activation": "gelu"} | first)
+    return linear(hidden, down, bias, residual=residual)
+
+
+def conv2d(
+    x: Any,
+    kernel: Any,
+    bias: Any = None,
+    stride: int = 1,
+    padding: int = 0,
+    groups: int = 1,
+    position: Any = 0.0,
+) -> Any:
+    y = lax.conv_general_dilated(
+        x,
+        kernel,
+        (stride, stride),
+        [(padding, padding)] * 2,
+        dimension_numbers=("NHWC", "HWIO", "NHWC"),
+        feature_group_count=groups,
+    )
+    return (y + (0.0 if bias is None else bias) + position).astype(x.dtype)
+
+
+def window_attention(
+    attention: Any, qkv: Any, window: Any, pad: Any = None, pool_queries: bool = False
+) -> Any:
+    rows, columns = (window, window) if isinstance(window, int) else window
+    windows = lax.collapse(jax.vmap(lambda x: partition(x, rows, columns, pad))(qkv), 0, 2)
+    q, k, v = jnp.moveaxis(windows, 3, 0)
+    q = jax.vmap(pool_cells)(q) if pool_queries else q
+    out = attention(*(lax.collapse(x, 1, 3) for x in (q, k, v)))
+    size = [n // (1 + pool_queries) for n in qkv.shape[1:3]]
+    return jax.vmap(lambda x: unpartition(x, *size))(out.reshape(len(qkv), -1, *q.shape[1:]))
+
+
+def namespace(implementation: Any) -> SimpleNamespace:
+    """A stand-in for `jaxops.ops`, whose attention is JAX's "xla" or "cudnn"."""
+    attention = partial(jax.nn.dot_product_attention, implementation=implementation)
+    # The other ops' references are already what one would write.
+    others = {name: partial(getattr(ops, name), implementation="reference") for name in ops.__all__}
+    own = {
+        "layer_norm": layer_norm,
+        "linear": linear,
+        "mlp": mlp,
+        "conv2d": conv2d,
+        "patch_embed": partial(conv2d, stride=4, padding=3),
+        "attention": attention,
+        "window_attention": partial(window_attention, attention),
+    }
+    return SimpleNamespace(**others | own)

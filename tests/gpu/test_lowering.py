@@ -1,0 +1,129 @@
+"""What is lowered for a GPU. A mock stands in for the native module, so nothing runs."""
+
+import re
+import sys
+from types import SimpleNamespace
+
+import jax
+import pytest
+
+from jaxops import ops
+from jaxops._core import library
+from jaxops._core.library import CPU
+
+
+@pytest.fixture
+def install(monkeypatch):
+    def install(fault="", platform="cuda", **changes):
+        checked = []
+        module = SimpleNamespace(
+            interface_version=library.INTERFACE_VERSION,
+            ffi_version=CPU.module.ffi_version,
+            architectures="80, 90",
+            handlers=lambda: dict.fromkeys(CPU.kernels),
+            check_device=lambda ordinal: checked.append(ordinal) or fault,
+        )
+        monkeypatch.setitem(sys.modules, "mock_gpu", changes.get("module", module))
+        monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *_, **__: None)
+        # The CPU's devices stand for the GPUs that are to be tested.
+        mock = library.GpuLibrary("CUDA", "mock_gpu", changes.get("devices", "cpu"), "CUDA")
+        monkeypatch.setitem(library.LIBRARIES, platform, mock)
+        jax.clear_caches()
+        library._warn_once.cache_clear()
+        return checked
+
+    return install
+
+
+def lowered(function, *shapes, dtype="float32", platform="cuda", **options):
+    """The first array has `dtype`, and the others are f32."""
+    arrays = [jax.ShapeDtypeStruct(s, "f4" if i else dtype) for i, s in enumerate(shapes)]
+    traced = jax.jit(lambda *xs: function(*xs, **options)).trace(*arrays)
+    return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+def mlp_shapes(width):
+    return (9, width), (width, 8), (8,), (8, width), (width,)
+
+
+@pytest.mark.parametrize("platform", ["cuda", "rocm"])
+@pytest.mark.parametrize(
+    ("op", "shapes", "options", "is_native"),
+    [
+        ("linear", [(9, 256), (256, 256)], {}, True),
+        ("linear", [(9, 256), (256, 257)], {}, False),
+        ("mlp", mlp_shapes(192), {}, True),
+        ("mlp", mlp_shapes(193), {}, False),
+        ("conv2d", [(9, 9, 8), (3, 3, 1, 8)], {"groups": 8}, True),
+        ("conv2d", [(9, 9, 8), (3, 3, 8, 8)], {}, False),
+        ("patch_embed", [(9, 9, 3), (7, 7, 3, 8)], {}, False),
+        ("attention", [(99, 1, 256)] * 3, {}, True),
+        ("attention", [(99, 1, 257)] * 3, {}, False),
+        ("attention", [(8, 1, 16), (1024, 1, 16), (1024, 1, 16)], {}, False),
+        ("window_attention", [(8, 8, 3, 1, 256)], {"window": 4}, True),
+        ("window_attention", [(8, 8, 3, 1, 257)], {"window": 4}, False),
+        ("softmax", [(9, 9)], {}, True),
+        ("add", [(9, 9)] * 2, {}, False),
+    ],
+)
+def test_the_default(install, platform, op, shapes, options, is_native):
+    install(platform=platform)
+    text = lowered(getattr(ops, op), *shapes, platform=platform, **options)
+    assert (f"@jaxops_{op}(" in text) == is_native
+
+
+def test_what_is_left_to_xla_multiplies_in_half_precision(install):
+    install()
+    text = lowered(ops.linear, (9, 512), (512, 512), dtype="bfloat16")
+    assert re.search(r"dot_general.*\(tensor<9x512xbf16>, tensor<512x512xbf16>\)", text)
+    text = lowered(ops.conv2d, (9, 9, 8), (3, 3, 8, 8), dtype="float16")
+    assert re.search(r"convolution.*\(tensor<1x9x9x8xf16>, tensor<3x3x8x8xf16>\)", text)
+
+
+def at(precision):
+    def linear(x, weight):
+        with jax.default_matmul_precision(precision):  # It has ended by the time of lowering.
+            return ops.linear(x, weight)
+
+    return linear
+
+
+def test_f32_follows_the_matmul_precision_where_the_op_was_called(install):
+    install()
+    for precision in (None, "default", "high", "tensorfloat32", "BF16_BF16_F32"):
+        assert "allow_tf32 = 1" in lowered(at(precision), (9, 8), (8, 8))
+    for precision in ("highest", "float32", "F32_F32_F32", "TF32_TF32_F32_X3"):
+        assert "allow_tf32 = 0" in lowered(at(precision), (9, 8), (8, 8))
+    for precision in ("default", "highest"):
+        assert f"precision = [{precision.upper()}," in lowered(at(precision), (9, 512), (512, 512))
+
+
+def test_one_device_of_each_kind_is_tested_once(install):
+    checked = install()
+    assert checked == []
+    for width in (3, 4):
+        assert "@jaxops_softmax" in lowered(ops.softmax, (width,))
+    assert checked == [jax.devices("cpu")[0].local_hardware_id]
+
+
+def test_lowering_for_another_machine_needs_no_device(install):
+    checked = install(devices="cuda")
+    assert "@jaxops_softmax" in lowered(ops.softmax, (3,))
+    assert checked == []
+
+
+@pytest.mark.parametrize(
+    ("changes", "cause"),
+    [
+        ({"fault": "no kernel image"}, r"built for 80, 90 failed .* on cpu \(no kernel image\)"),
+        ({"module": None}, "did not load"),
+    ],
+)
+def test_unusable_kernels_warn_once_and_native_raises(install, changes, cause):
+    install(**changes)
+    message = f"no native CUDA kernels: .*{cause}.*pip install .*JAXOPS_GPU=cuda"
+    with pytest.warns(RuntimeWarning, match=message) as caught:
+        assert all("custom_call" not in lowered(ops.softmax, (width,)) for width in (3, 4))
+    assert len(caught) == 1
+    with pytest.raises(RuntimeError, match=message):
+        lowered(ops.softmax, (3,), implementation="native")
