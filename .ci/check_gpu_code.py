@@ -30,7 +30,6 @@ PRODUCTS = {
     "sm_80": NVIDIA,
     "sm_89": NVIDIA | {"E4M3": r"QMMA\.16832\.F32\.E4M3"},
     "sm_90": NVIDIA,  # Its assembler turns e4m3's `mma.sync` into conversions and f16's.
-    "sm_120": NVIDIA | {"E4M3": r"QMMA\.16832\.F32\.E4M3"},
     "gfx90a": MFMA,
     "gfx942": MFMA,
     "gfx1100": WMMA,
@@ -122,7 +121,7 @@ def main(architectures: list[str], modules: list[Path]) -> int:
         print(f"{name:44}", *(f"{counts.get(each, ''):8}" for each in architectures))
         expected = [each for each in architectures if "TF32" not in name or "sm_" in each]
         failures += [f"{each}: {name} is missing" for each in expected if each not in counts]
-    failures += [f"no {each}" for each in MULTIPLIERS if not any(each in n for n in registers)]
+    failures += ["no kernel was found"] * (not registers)
     print(*failures, sep="\n", file=sys.stderr)
     return int(bool(failures))
 

@@ -12,7 +12,8 @@
 //   sync_block, sync_warp  Barriers that also order accesses to shared memory.
 //   shuffle, any_lane      Every lane of the warp must call them.
 //   atomic_add
-//   fence_schedule         Keeps a compiler that would run out of registers from loading ahead.
+//   fence_schedule, settle Keep a compiler that would run out of registers from loading ahead,
+//                          and from putting off the arithmetic behind a value.
 //   Words<N, alignment>    What the compiler loads and stores with as few instructions as it can.
 //   copy_async, commit_copies, wait_copies<N>
 //                          Copies 16 aligned bytes to shared memory, or zeros unless it `reads`.

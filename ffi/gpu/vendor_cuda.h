@@ -58,6 +58,7 @@ JAXOPS_DEVICE bool any_lane(bool x) { return __any_sync(~0u, x); }
 JAXOPS_DEVICE void atomic_add(float* sum, float x) { atomicAdd(sum, x); }
 
 JAXOPS_DEVICE void fence_schedule() {}
+JAXOPS_DEVICE void settle(float&) {}
 
 JAXOPS_DEVICE uint32_t shared_address(const void* data) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(data));

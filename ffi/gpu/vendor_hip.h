@@ -66,6 +66,7 @@ JAXOPS_DEVICE bool any_lane(bool x) {
 #endif
 }
 JAXOPS_DEVICE void fence_schedule() { __builtin_amdgcn_sched_barrier(0); }
+JAXOPS_DEVICE void settle(float& x) { asm volatile("" : "+v"(x)); }
 JAXOPS_DEVICE void atomic_add(float* sum, float x) { atomicAdd(sum, x); }
 
 template <class T, int N>

@@ -84,6 +84,7 @@ inline bool any_lane(bool x) {
   return x;
 }
 inline void fence_schedule() {}
+inline void settle(float&) {}
 inline void atomic_add(float* sum, float x) { *sum += x; }
 
 inline void require_aligned(const void* address) {

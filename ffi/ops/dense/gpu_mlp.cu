@@ -85,7 +85,6 @@ struct MlpTask {
       activate(up.epilogue.activation, x);
       JAXOPS_EACH(c, Layout::kColumns)
         JAXOPS_EACH(i, kRows) own(i, c) = x[c * kRows + i];
-      fence_schedule();
     }
   }
 };
