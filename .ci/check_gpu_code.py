@@ -100,10 +100,15 @@ def faults(kernel: Kernel, name: str) -> Iterator[str]:
         needed.append(PRODUCTS[kernel.architecture][element])
     if family != "CheckKernel":
         needed.append(r"LDG(STS)?\.E\S*\.128" if is_nvidia else "load_(dwordx4|b128)")
+        needed.append(r"STG\.E\S*\.128" if is_nvidia else "store_(dwordx4|b128)")
         needed += ["LDGSTS"] * (is_nvidia and family in MULTIPLIERS)
     yield from (f"has no {each}" for each in needed if not re.search(each, kernel.code))
     if element == "float" and "HMMA" in kernel.code:
         yield "is not true f32"
+    if family not in ("AttentionKernel", "CheckKernel") and re.search(
+        r"LD[GS]?\S*\.U8", kernel.code
+    ):
+        yield "loads single bytes"  # Only masks and FP8 are made of them.
     if kernel.local_bytes:
         yield f"spills {kernel.local_bytes} bytes"
 

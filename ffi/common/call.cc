@@ -254,7 +254,7 @@ bool Call::start(const std::function<void(Bytes)>& zero) {
     if (!buffer.claimed) fail("`" + buffer.name + "` is not one of its buffers, or comes twice");
     if (!buffer.is_result || buffer.data.element_count() == 0) continue;
     if (buffer.is_sum) zero(bytes_of(buffer));
-    has_work = state_->items > 0;
+    has_work |= state_->items > 0 && buffer.name != "workspace";
   }
   return has_work;
 }

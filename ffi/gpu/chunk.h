@@ -78,7 +78,8 @@ struct Chunk {
 
   // These two need an aligned address.
   static JAXOPS_DEVICE Chunk at(const T* data) {
-    return bit_cast<Chunk>(*reinterpret_cast<const Access*>(data));
+    const Access access = *reinterpret_cast<const Access*>(data);
+    return bit_cast<Chunk>(access);
   }
   JAXOPS_DEVICE void put(T* data) const {
     *reinterpret_cast<Access*>(data) = bit_cast<Access>(*this);
@@ -98,8 +99,13 @@ struct Chunk {
     return __builtin_expect(count >= N && is_aligned(data), 1) ? at(data) : gather(data, 1, count);
   }
 
+  // To global memory only.
   JAXOPS_DEVICE void store(T* data, int count) const {
-    if (__builtin_expect(count >= N && is_aligned(data), 1)) return put(data);
+    if (__builtin_expect(count >= N && is_aligned(data), 1)) {
+      if constexpr (kWords % 4 != 0) return put(data);
+      JAXOPS_EACH(i, kWords / 4) store_global(data + i * kPerChunk<T>, words + 4 * i);
+      return;
+    }
     using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
     JAXOPS_EACH(i, N) {
       const Bits bits = words[i / kPerWord<T>] >> i % kPerWord<T> * 8 * sizeof(T);

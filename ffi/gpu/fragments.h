@@ -116,8 +116,6 @@ struct FmaPath {
         JAXOPS_EACH(c, Layout::kColumns) sums.v[r][c] += a.line[r][k] * b.line[c][k];
       }
     }
-    JAXOPS_EACH(r, Layout::kRows)
-      JAXOPS_EACH(c, Layout::kColumns) settle(sums.v[r][c]);
   }
 };
 

@@ -139,7 +139,7 @@ JAXOPS_DEVICE void multiply(Sums<T> (&sums)[M][N], const Sums<T> (&left)[M][K],
   JAXOPS_EACH(step, K * kSteps) {
     typename Path<T>::Left a[M];
     JAXOPS_EACH(m, M) a[m] = Path<T>::from_sums(left[m][step / kSteps], step % kSteps);
-    multiply_step<T>(sums, a, right, 0, step * Path<T>::kDepth);
+    multiply_step<T>(sums, a, right, 0, opaque(step * Path<T>::kDepth));
   }
 }
 

@@ -12,9 +12,10 @@
 //   sync_block, sync_warp  Barriers that also order accesses to shared memory.
 //   shuffle, any_lane      Every lane of the warp must call them.
 //   atomic_add
-//   fence_schedule, settle Keep a compiler that would run out of registers from loading ahead,
-//                          and from putting off the arithmetic behind a value.
+//   fence_schedule, opaque Keep a compiler that would run out of registers from loading ahead,
+//                          and from hoisting what follows from a warp-wide value out of a loop.
 //   Words<N, alignment>    What the compiler loads and stores with as few instructions as it can.
+//   store_global           Stores four words at an aligned address, with one instruction.
 //   copy_async, commit_copies, wait_copies<N>
 //                          Copies 16 aligned bytes to shared memory, or zeros unless it `reads`.
 //                          They are there, for this thread, once at most N later groups are
@@ -31,7 +32,7 @@ namespace jaxops::gpu {
 constexpr int kSharedBytes = 65536;
 
 template <class To, class From>
-JAXOPS_INLINE To bit_cast(const From& from) {
+JAXOPS_INLINE To bit_cast(const From& from) {  // Only of a local: nvcc would read memory bytewise.
   static_assert(sizeof(To) == sizeof(From));
   To to;
   __builtin_memcpy(&to, &from, sizeof to);

@@ -19,7 +19,7 @@
 #if __CUDA_ARCH__ >= 800
 #define JAXOPS_MMA
 #endif
-#if __CUDA_ARCH__ >= 890
+#if __CUDA_ARCH__ >= 890 && CUDART_VERSION >= 12040
 #define JAXOPS_E4M3
 #endif
 
@@ -58,7 +58,7 @@ JAXOPS_DEVICE bool any_lane(bool x) { return __any_sync(~0u, x); }
 JAXOPS_DEVICE void atomic_add(float* sum, float x) { atomicAdd(sum, x); }
 
 JAXOPS_DEVICE void fence_schedule() {}
-JAXOPS_DEVICE void settle(float&) {}
+JAXOPS_DEVICE int opaque(int x) { return x; }
 
 JAXOPS_DEVICE uint32_t shared_address(const void* data) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(data));
@@ -68,6 +68,12 @@ template <int N, int kAlignment>
 struct alignas(kAlignment) Words {
   uint32_t words[N];
 };
+
+// nvcc would split a plain store, to share its parts with the stores of a ragged edge.
+JAXOPS_DEVICE void store_global(void* to, const uint32_t* w) {
+  asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(__cvta_generic_to_global(to)),
+               "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+}
 
 #if __CUDA_ARCH__ >= 800
 JAXOPS_DEVICE void copy_async(void* to, const void* from, bool reads) {

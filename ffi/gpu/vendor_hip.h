@@ -66,7 +66,10 @@ JAXOPS_DEVICE bool any_lane(bool x) {
 #endif
 }
 JAXOPS_DEVICE void fence_schedule() { __builtin_amdgcn_sched_barrier(0); }
-JAXOPS_DEVICE void settle(float& x) { asm volatile("" : "+v"(x)); }
+JAXOPS_DEVICE int opaque(int x) {
+  asm volatile("" : "+s"(x));
+  return x;
+}
 JAXOPS_DEVICE void atomic_add(float* sum, float x) { atomicAdd(sum, x); }
 
 template <class T, int N>
@@ -78,10 +81,18 @@ struct __attribute__((packed, aligned(kAlignment))) Words {
   Vector<uint32_t, N> words;
 };
 
-// These chips have no 16-byte copy that bypasses the registers.
+using FourWords = Vector<uint32_t, 4>;
+using GlobalWords = __attribute__((address_space(1))) FourWords;
+
+JAXOPS_DEVICE void store_global(void* to, const uint32_t* w) {
+  *(GlobalWords*)to = FourWords{w[0], w[1], w[2], w[3]};
+}
+
+// These chips have no 16-byte copy that bypasses the registers. With no branch, and with a source
+// that cannot be shared memory, the compiler starts several loads before it waits for one.
 JAXOPS_DEVICE void copy_async(void* to, const void* from, bool reads) {
-  using Four = Vector<uint32_t, 4>;
-  *static_cast<Four*>(to) = reads ? *static_cast<const Four*>(from) : Four{};
+  static __device__ FourWords zeros;
+  *static_cast<FourWords*>(to) = *(const GlobalWords*)(reads ? from : &zeros);
 }
 JAXOPS_DEVICE void commit_copies() {}
 template <int kPending>

@@ -29,6 +29,8 @@ def lower(
         plan.role == "tangent"
         or plan.prefers_reference(kind, ctx.avals_in)
         or not library.has_kernel(kernel, platform, required=plan.strict)
+        # XLA may refuse to record a call that launches nothing.
+        or (kind == "gpu" and not any(aval.size for aval in ctx.avals_out))
     ):
         plan = replace(plan, narrows=kind == "gpu" and plan.role == "forward")
         return mlir.lower_fun(plan.reference)(ctx, *values)

@@ -84,7 +84,7 @@ inline bool any_lane(bool x) {
   return x;
 }
 inline void fence_schedule() {}
-inline void settle(float&) {}
+inline int opaque(int x) { return x; }
 inline void atomic_add(float* sum, float x) { *sum += x; }
 
 inline void require_aligned(const void* address) {
@@ -95,6 +95,11 @@ template <int N, int kAlignment>
 struct alignas(kAlignment) Words {
   uint32_t words[N];
 };
+
+inline void store_global(void* to, const uint32_t* words) {
+  require_aligned(to);
+  std::memcpy(to, words, 16);
+}
 
 inline void copy_async(void* to, const void* from, bool reads) {
   static constexpr Words<4, 16> kZeros{};

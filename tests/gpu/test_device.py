@@ -67,3 +67,13 @@ def test_the_workspace_is_split_with_the_batch(axis_type):
         compiled = jax.jit(jax.grad(loss, (0, 1, 2))).lower(x, weight, scale).compile()
         assert_close(compiled(x, weight, scale), want)
     assert "all-gather" not in compiled.as_text()
+
+
+def test_a_workspace_alone_is_no_work():
+    q = np.ones((0, 1, 8), "f4")
+    results = [jax.ShapeDtypeStruct(shape, "f4") for shape in (q.shape, (4,))]
+    numbers = dict.fromkeys(("batch_rank", "is_causal", "allow_tf32"), np.int64(0))
+    out, _ = jax.ffi.ffi_call("jaxops_attention", results)(
+        q, q, q, operands="q,k,v", results="out,workspace", scale=np.float32(1), **numbers
+    )
+    assert out.block_until_ready().shape == q.shape

@@ -91,11 +91,12 @@ def test_what_is_left_out_may_hold_anything(implementation):
 @pytest.mark.gpu
 @both
 def test_a_finite_bias_never_masks_a_whole_row(implementation):
-    bias = np.full((1, 1), np.finfo("f4").min)
-    out = ops.attention(
-        column(1), column(0, 0), column(1, 3), bias=bias, implementation=implementation
-    )
-    assert out.item() == 2
+    def run(*bias):
+        q, k, v = column(1), column(0, 0), column(1, 3)
+        return ops.attention(q, k, v, bias=np.array(bias), implementation=implementation).item()
+
+    assert run(np.finfo("f4").min) == 2
+    assert run(0, np.finfo("f4").max) == 3
 
 
 def test_matches_jax():

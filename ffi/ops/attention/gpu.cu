@@ -206,7 +206,9 @@ struct AttentionTask {
     each_term(p.bias, scores, key, count, [](Pointer row, int i, bool exists, float& score) {
       const float term = load_one(row, i, exists);
       // A finite bias must stay finite in base 2.
-      score = term == -kInfinity ? term : score + larger(term, -0x1p127f) * kLog2E;
+      const float bounded =
+          fabsf(term) <= __FLT_MAX__ ? fminf(fmaxf(term, -0x1p127f), 0x1p127f) : term;
+      score = term == -kInfinity ? term : score + bounded * kLog2E;
     });
     JAXOPS_ROLLED
     for (int i = 0; i < 2; ++i) {
