@@ -9,6 +9,7 @@
 
 #include "ffi/ops/attention/op.h"
 #include "ffi/ops/conv/op.h"
+#include "ffi/ops/deformable/op.h"
 #include "ffi/ops/dense/op.h"
 #include "ffi/ops/layout/op.h"
 #include "ffi/ops/norm/op.h"
@@ -16,21 +17,24 @@
 #include "xla/ffi/api/ffi.h"
 
 // Each kernel's name, and the struct of its op.h that checks a call.
-#define JAXOPS_KERNELS(X)              \
-  X(add, Add)                          \
-  X(attention, Attention)              \
-  X(conv2d, Conv2d)                    \
-  X(layer_norm, LayerNorm)             \
-  X(linear, Linear)                    \
-  X(linear_backward, LinearBackward)   \
-  X(max_pool2, MaxPool2)               \
-  X(mlp, Mlp)                          \
-  X(patch_embed, PatchEmbed)           \
-  X(rope, Rope)                        \
-  X(softmax, Softmax)                  \
-  X(upsample_add, UpsampleAdd)         \
-  X(window_attention, WindowAttention) \
-  X(window_partition, WindowPartition) \
+#define JAXOPS_KERNELS(X)                                       \
+  X(add, Add)                                                   \
+  X(attention, Attention)                                       \
+  X(conv2d, Conv2d)                                             \
+  X(deformable_attention, DeformableAttention)                  \
+  X(deformable_attention_backward, DeformableAttentionBackward) \
+  X(fused_deformable_attention, FusedDeformableAttention)       \
+  X(layer_norm, LayerNorm)                                      \
+  X(linear, Linear)                                             \
+  X(linear_backward, LinearBackward)                            \
+  X(max_pool2, MaxPool2)                                        \
+  X(mlp, Mlp)                                                   \
+  X(patch_embed, PatchEmbed)                                    \
+  X(rope, Rope)                                                 \
+  X(softmax, Softmax)                                           \
+  X(upsample_add, UpsampleAdd)                                  \
+  X(window_attention, WindowAttention)                          \
+  X(window_partition, WindowPartition)                          \
   X(window_unpartition, WindowUnpartition)
 
 namespace jaxops {

@@ -21,9 +21,10 @@ BATCH = 8  # In an op's first case, exactly the arrays that start with this size
 class Normal:
     shape: tuple
     scale: float = 1.0
+    mean: float = 0.0
 
     def draw(self, rng, dtype, leading=()):
-        return (self.scale * rng.standard_normal(leading + self.shape)).astype(dtype)
+        return (self.mean + self.scale * rng.standard_normal(leading + self.shape)).astype(dtype)
 
 
 @dataclass(frozen=True)
@@ -35,8 +36,8 @@ class Flags:
         return rng.random(leading + self.shape) < self.true
 
 
-def normal(*shape, scale=1.0):
-    return Normal(shape, scale)
+def normal(*shape, scale=1.0, mean=0.0):
+    return Normal(shape, scale, mean)
 
 
 class Case:

@@ -1,6 +1,7 @@
 #include "ffi/common/call.h"
 
 #include <algorithm>
+#include <charconv>
 #include <map>
 #include <memory>
 #include <stdexcept>
@@ -34,13 +35,26 @@ T value_of(ffi::ErrorOr<T> result) {
   return *result;
 }
 
-std::vector<std::string> split_names(std::string_view text, size_t expected) {
-  std::vector<std::string> names;
+std::vector<std::string> split(std::string_view text) {
+  std::vector<std::string> words;
   for (size_t start = 0; start < text.size();) {
     const size_t end = std::min(text.find(',', start), text.size());
-    names.emplace_back(text.substr(start, end - start));
+    words.emplace_back(text.substr(start, end - start));
     start = end + 1;
   }
+  return words;
+}
+
+Index within(const char* name, Index value, Index lowest, Index highest) {
+  if (value < lowest || value > highest) {
+    fail("`" + std::string(name) + "` must be from " + std::to_string(lowest) + " to " +
+         std::to_string(highest) + ", not " + std::to_string(value));
+  }
+  return value;
+}
+
+std::vector<std::string> split_names(std::string_view text, size_t expected) {
+  const std::vector<std::string> names = split(text);
   if (names.size() != expected) {
     fail("`" + std::string(text) + "` must name " + std::to_string(expected) + " buffers");
   }
@@ -219,6 +233,7 @@ Bytes Call::workspace() {
   return bytes_of(*buffer);
 }
 
+bool Call::has_input(const char* name) const { return state_->find(name, false) != nullptr; }
 Index Call::items() const { return state_->items; }
 Index Call::size(char axis) const { return state_->sizes.at(axis); }
 void Call::set_size(char axis, Index size) { state_->sizes[axis] = size; }
@@ -230,12 +245,19 @@ Index Call::stride(const char* name, int axis) const {
 }
 
 Index Call::integer(const char* name, Index lowest, Index highest) const {
-  const Index value = value_of(state_->attributes.get<int64_t>(name));
-  if (value < lowest || value > highest) {
-    fail("`" + std::string(name) + "` must be from " + std::to_string(lowest) + " to " +
-         std::to_string(highest) + ", not " + std::to_string(value));
+  return within(name, value_of(state_->attributes.get<int64_t>(name)), lowest, highest);
+}
+
+int Call::integers(const char* name, Index lowest, Index highest, Index* values, int most) const {
+  const auto words = split(value_of(state_->attributes.get<std::string_view>(name)));
+  if (words.size() > static_cast<size_t>(most)) fail("`" + std::string(name) + "` is too long");
+  for (const std::string& word : words) {
+    const char* end = word.data() + word.size();
+    const auto [stop, error] = std::from_chars(word.data(), end, *values);
+    if (error != std::errc{} || stop != end) fail("`" + std::string(name) + "` must be integers");
+    within(name, *values++, lowest, highest);
   }
-  return value;
+  return static_cast<int>(words.size());
 }
 
 float Call::real(const char* name) const { return value_of(state_->attributes.get<float>(name)); }

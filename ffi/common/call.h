@@ -44,6 +44,7 @@ class Call {
   // The f32 result "workspace", which holds nothing before or after the call. Empty if left out.
   Bytes workspace();
 
+  bool has_input(const char* name) const;
   Index items() const;
   Index size(char axis) const;
   // Fixes the size of an axis, for the buffers named after this.
@@ -52,6 +53,8 @@ class Call {
   Index stride(const char* name, int axis) const;
 
   Index integer(const char* name, Index lowest, Index highest = INT32_MAX) const;
+  // Reads up to `most` integers that are joined by commas, and returns how many there are.
+  int integers(const char* name, Index lowest, Index highest, Index* values, int most) const;
   float real(const char* name) const;
   Activation activation() const;
   void require(bool condition, const char* message) const;

@@ -102,8 +102,11 @@ struct Chunk {
   // To global memory only.
   JAXOPS_DEVICE void store(T* data, int count) const {
     if (__builtin_expect(count >= N && is_aligned(data), 1)) {
-      if constexpr (kWords % 4 != 0) return put(data);
-      JAXOPS_EACH(i, kWords / 4) store_global(data + i * kPerChunk<T>, words + 4 * i);
+      if constexpr (kWords % 4 != 0) {
+        put(data);
+      } else {
+        JAXOPS_EACH(i, kWords / 4) store_global(data + i * kPerChunk<T>, words + 4 * i);
+      }
       return;
     }
     using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;

@@ -35,6 +35,17 @@ Tensor Context::take_rows(const Tensor& batch, Index width, DType dtype) {
   return rows;
 }
 
+Tensor with_inner_axis(const Tensor& tensor, Index size, Index stride) {
+  if (tensor.rank == kMaxBatchRank)
+    throw std::invalid_argument("too many differently mapped batch axes");
+  Tensor parts{tensor.base, tensor.rank + 1, {size}, {stride}};
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    parts.sizes[axis + 1] = tensor.sizes[axis];
+    parts.strides[axis + 1] = tensor.strides[axis];
+  }
+  return parts;
+}
+
 void require_one_dtype(const char* names, const Tensor& first,
                        std::initializer_list<Tensor> others) {
   for (const Tensor& other : others) {

@@ -39,6 +39,9 @@ inline Tensor absent(const Tensor& batch) {
   return none;
 }
 
+// The tensor as a batch whose items each have `size` parts, `stride` apart. Those come innermost.
+Tensor with_inner_axis(const Tensor& tensor, Index size, Index stride);
+
 // Throws unless those of `others` that hold anything have the dtype of `first`.
 void require_one_dtype(const char* names, const Tensor& first,
                        std::initializer_list<Tensor> others);

@@ -49,4 +49,8 @@ void for_each_chunk(const Context& context, const Tensor& like, Extent extent, c
   });
 }
 
+// Copies each item's `width` elements, converting them if the types differ.
+void copy_rows(const Context& context, const Tensor& from, const Tensor& to, Index items,
+               Index width);
+
 }  // namespace jaxops::gpu

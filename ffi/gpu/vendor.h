@@ -10,7 +10,7 @@
 //   launch_kernel          Queues a kernel with up to `kSharedBytes` of dynamic shared memory.
 //   thread, threads, block, shared_memory
 //   sync_block, sync_warp  Barriers that also order accesses to shared memory.
-//   shuffle, any_lane      Every lane of the warp must call them.
+//   shuffle, ballot        Every lane of the warp must call them.
 //   atomic_add
 //   fence_schedule, opaque Keep a compiler that would run out of registers from loading ahead,
 //                          and from hoisting what follows from a warp-wide value out of a loop.
@@ -20,7 +20,7 @@
 //                          Copies 16 aligned bytes to shared memory, or zeros unless it `reads`.
 //                          They are there, for this thread, once at most N later groups are
 //                          pending.
-//   conversions and fast math
+//   conversions, fast math and count_bits
 #pragma once
 
 #include "ffi/common/tensor.h"

@@ -54,7 +54,8 @@ JAXOPS_DEVICE char* shared_memory() {
 JAXOPS_DEVICE void sync_block() { __syncthreads(); }
 JAXOPS_DEVICE void sync_warp() { __syncwarp(); }
 JAXOPS_DEVICE float shuffle(float x, int from) { return __shfl_sync(~0u, x, from); }
-JAXOPS_DEVICE bool any_lane(bool x) { return __any_sync(~0u, x); }
+JAXOPS_DEVICE uint64_t ballot(bool x) { return __ballot_sync(~0u, x); }
+JAXOPS_DEVICE int count_bits(uint64_t x) { return __popcll(x); }
 JAXOPS_DEVICE void atomic_add(float* sum, float x) { atomicAdd(sum, x); }
 
 JAXOPS_DEVICE void fence_schedule() {}

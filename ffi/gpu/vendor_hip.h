@@ -58,11 +58,12 @@ JAXOPS_DEVICE void sync_warp() {
 JAXOPS_DEVICE float shuffle(float x, int from) {
   return bit_cast<float>(__builtin_amdgcn_ds_bpermute(4 * from, bit_cast<int>(x)));
 }
-JAXOPS_DEVICE bool any_lane(bool x) {
+JAXOPS_DEVICE int count_bits(uint64_t x) { return __builtin_popcountll(x); }
+JAXOPS_DEVICE uint64_t ballot(bool x) {
 #ifdef __GFX9__
-  return __builtin_amdgcn_ballot_w64(x) != 0;
+  return __builtin_amdgcn_ballot_w64(x);
 #else
-  return __builtin_amdgcn_ballot_w32(x) != 0;
+  return __builtin_amdgcn_ballot_w32(x);
 #endif
 }
 JAXOPS_DEVICE void fence_schedule() { __builtin_amdgcn_sched_barrier(0); }

@@ -45,11 +45,17 @@ def lower(
     attributes = {
         "operands": ",".join(plan.names + ("cotangent",) * backward),
         "results": ",".join(results + ["workspace"] * bool(plan.workspace)),
-        **{k: np.float32(v) if isinstance(v, float) else np.int64(v) for k, v in plan.options},
+        **{name: _attribute(value) for name, value in plan.options},
     }
     if kind == "gpu":
         attributes["allow_tf32"] = np.int64(_allows_tf32(plan.precision))
     return partitioning.custom_call(ctx, values, library.target_name(kernel), attributes, plan)
+
+
+def _attribute(option: Any) -> Any:
+    if isinstance(option, tuple):  # As text, which can be hashed and so be a primitive's parameter.
+        return ",".join(map(str, option))
+    return np.float32(option) if isinstance(option, float) else np.int64(option)
 
 
 def _allows_tf32(precision: str | None) -> bool:

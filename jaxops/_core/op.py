@@ -8,11 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.custom_derivatives import SymbolicZero
 
 from jaxops._core import primitives
 from jaxops._core.placement import align
-from jaxops._core.plan import Declaration, Plan, Preference
-from jaxops._core.selection import Implementation, resolve
+from jaxops._core.plan import Composition, Declaration, Plan, Preference, substitute
+from jaxops._core.selection import Implementation, default_implementation, resolve
 from jaxops._core.signature import FLOAT_NAMES, Spec, describe, match
 
 _REGISTRY: dict[str, Declaration] = {}
@@ -36,6 +37,7 @@ def define_op(
     prefer_reference: Mapping[str, Preference] | None = None,
     factors: tuple[str, ...] = (),
     gpu_workspace: Callable[..., int] | None = None,
+    composition: Composition | None = None,
 ) -> Callable[..., Array]:
     """Declares an op, and returns `call(*arrays, implementation, **options)`.
 
@@ -56,8 +58,9 @@ def define_op(
         default there is the reference, that gets them so too, and should use `in_dtype_of_weight`.
       gpu_workspace: The floats per item that a GPU kernel needs besides its results. It takes the
         role, "forward" or "backward", and then the inputs' types and the options by name.
+      composition: The op as smaller ones, for its derivatives and past its kernel's limits.
 
-    Options are static ints, bools and floats, and reach the kernel as attributes.
+    Options are static ints, tuples of them, bools and floats, and reach the kernel as attributes.
     """
     if name in _REGISTRY:
         raise ValueError(f"An op named {name!r} exists already.")
@@ -75,6 +78,7 @@ def define_op(
         prefer_reference or {},
         factors,
         gpu_workspace,
+        composition,
     )
 
     # Compiled, so that an eager call neither repeats the checks nor copies weights to reshape them.
@@ -131,16 +135,44 @@ def _apply(
     strict = implementation == "native"
     precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
     plan = Plan(op, tuple(arrays), options, op.output.shape(sizes), len(batch), strict, precision)
-    operands = [
-        jnp.expand_dims(x, range(len(batch) + len(op.inputs[name].axes) - x.ndim))
-        for name, x in arrays.items()
-    ]
     doubles = [name for name, x in arrays.items() if x.dtype == jnp.float64]
     if doubles and strict:
         raise TypeError(
             f"{op.name}: the native kernel takes float32, float16 and bfloat16, but "
             f"`{doubles[0]}` is float64. Cast it, or leave `implementation` unset."
         )
-    if doubles or implementation == "reference":
-        return plan.reference(*align(operands, plan.rank))[0]
-    return primitives.bind(plan, operands)[0]
+
+    def whole(*values: Array | None) -> Array:
+        operands = [
+            jnp.expand_dims(x, range(len(batch) + len(spec.axes) - x.ndim))
+            for spec, x in zip(op.inputs.values(), values, strict=True)
+            if x is not None
+        ]
+        if doubles or implementation == "reference":
+            return plan.reference(*align(operands, plan.rank))[0]
+        return primitives.bind(plan, operands)[0]
+
+    if doubles or implementation == "reference" or op.composition is None:
+        return whole(*given.values())
+
+    def in_parts(*values: Array | None) -> Array:
+        assert op.composition
+        # A derivative may be traced later, outside the caller's contexts.
+        with jax.default_matmul_precision(precision), default_implementation(implementation):
+            return op.composition.function(*values, **dict(options))
+
+    if op.composition.beyond_kernel(**arrays, **dict(options)):
+        return in_parts(*given.values())
+    fused = jax.custom_jvp(whole)
+    fused.defjvp(partial(_jvp_of_moving, in_parts), symbolic_zeros=True)
+    return fused(*given.values())
+
+
+def _jvp_of_moving(function: Callable, primals: tuple, tangents: tuple) -> tuple:
+    """Leaves out the tangents that are zero, so that no kernel works out their gradients."""
+    moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero | None)]
+    return jax.jvp(
+        substitute(function, primals, moving),
+        [primals[i] for i in moving],
+        [tangents[i] for i in moving],
+    )

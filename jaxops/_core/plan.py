@@ -25,6 +25,18 @@ class Preference:
     when: Callable[..., bool] | None = None
 
 
+@dataclass(frozen=True)
+class Composition:
+    """An op as smaller ops: `function(*arrays, **options)`, with batch axes.
+
+    Derivatives then use those ops' backward kernels. So does the op itself `beyond_kernel`, which
+    takes the inputs' types and the options by name.
+    """
+
+    function: Callable[..., Array]
+    beyond_kernel: Callable[..., bool]
+
+
 @dataclass(frozen=True, eq=False)
 class Declaration:
     """The arguments of `define_op`."""
@@ -41,6 +53,7 @@ class Declaration:
     prefer_reference: Mapping[str, Preference]
     factors: tuple[str, ...]
     gpu_workspace: Callable[..., int] | None
+    composition: Composition | None
 
 
 @dataclass(frozen=True, repr=False)

@@ -1,6 +1,15 @@
 """Pretrained models, in pure JAX over `jaxops.ops`."""
 
+from jaxops.models._deformable import deformable_layers
 from jaxops.models.sam2._model import Sam2
 from jaxops.models.sam2._types import EncodedImage, Prompt, Sam2Features, Sam2Masks, Segmentation
 
-__all__ = ["EncodedImage", "Prompt", "Sam2", "Sam2Features", "Sam2Masks", "Segmentation"]
+__all__ = [
+    "EncodedImage",
+    "Prompt",
+    "Sam2",
+    "Sam2Features",
+    "Sam2Masks",
+    "Segmentation",
+    "deformable_layers",
+]

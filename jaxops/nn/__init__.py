@@ -1,6 +1,21 @@
 """Blocks: frozen dataclass pytrees whose arrays are leaves and whose options are static.
 
-Those here so far serve the models, and are not public.
+`Block.init(key, ...)` makes one. Pass it to `jit`, `vmap` or `grad` as an argument.
 """
 
-__all__: list[str] = []
+from jaxops.nn._deformable import (
+    DeformableAttention,
+    decoder_reference_points,
+    encoder_reference_points,
+    valid_ratios,
+)
+from jaxops.nn._deformable_layers import DeformableDecoderLayer, DeformableEncoderLayer
+
+__all__ = [
+    "DeformableAttention",
+    "DeformableDecoderLayer",
+    "DeformableEncoderLayer",
+    "decoder_reference_points",
+    "encoder_reference_points",
+    "valid_ratios",
+]

@@ -2,7 +2,9 @@
 
 from jaxops.ops._attention import attention, window_attention
 from jaxops.ops._conv import conv2d, patch_embed
+from jaxops.ops._deformable import deformable_attention
 from jaxops.ops._dense import linear, mlp
+from jaxops.ops._fused_deformable import fused_deformable_attention
 from jaxops.ops._layout import add, max_pool2, upsample_add, window_partition, window_unpartition
 from jaxops.ops._norm import layer_norm, softmax
 from jaxops.ops._rope import rope
@@ -11,6 +13,8 @@ __all__ = [
     "add",
     "attention",
     "conv2d",
+    "deformable_attention",
+    "fused_deformable_attention",
     "layer_norm",
     "linear",
     "max_pool2",

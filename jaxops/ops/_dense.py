@@ -17,6 +17,7 @@ from jaxops.ops._math import (
     in_dtype_of_weight,
     normalize,
     plus,
+    row_floats,
 )
 
 Norm: TypeAlias = tuple[Float[Array, "k"], Float[Array, "k"]]
@@ -70,25 +71,20 @@ def _is_too_wide_to_fuse(x: Any, weight2: Any, **_: Any) -> bool:
     return max(x.shape[-1], weight2.shape[-1]) > _WIDEST_GPU_MLP
 
 
-def _row_floats(width: int, dtype: Any) -> int:
-    """What `Context::take_rows` takes: whole chunks of 16 bytes."""
-    return -(-width * jnp.dtype(dtype).itemsize // 16) * 4
-
-
 def _linear_workspace(role: str, x: Any, weight: Any, activation: int, **others: Any) -> int:
     """See ffi/ops/dense/gpu_backward.cu."""
     if role == "forward":
         return 0
     k, n = weight.shape[-2:]
-    for_norm = _row_floats(k, x.dtype) + 2 * _row_floats(k, "f4") if "norm_scale" in others else 0
-    for_activation = _row_floats(n, x.dtype) if activation else 0
+    for_norm = row_floats(k, x.dtype) + 2 * row_floats(k, "f4") if "norm_scale" in others else 0
+    for_activation = row_floats(n, x.dtype) if activation else 0
     # A partial sum of the weight's gradient for every 256 rows, or as many as are in proportion.
     for_parts = min(-(-k * n // 256), k + n) if math.prod(x.shape[:-1]) >= 512 else 0
     return for_norm + for_activation + for_parts
 
 
 def _mlp_workspace(role: str, x: Any, weight2: Any, **_: Any) -> int:
-    return _row_floats(weight2.shape[-2], x.dtype) if _is_too_wide_to_fuse(x, weight2) else 0
+    return row_floats(weight2.shape[-2], x.dtype) if _is_too_wide_to_fuse(x, weight2) else 0
 
 
 _FUSED = {"norm_scale": "k", "norm_bias": "k", "residual": "*#b n"}

@@ -80,3 +80,8 @@ def halved(name: str, h: int, w: int) -> dict[str, int]:
     if h % 2 or w % 2:
         raise ValueError(f"the height and width of `{name}` must be even, got {(h, w)}.")
     return {"y": h // 2, "x": w // 2}
+
+
+def row_floats(width: int, dtype: Any) -> int:
+    """What a GPU kernel's `take_rows` takes of its workspace: whole chunks of 16 bytes."""
+    return -(-width * jnp.dtype(dtype).itemsize // 16) * 4

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 from jaxops._core import partitioning
+from jaxops._core.op import registered_ops
 from tests.conformance import every_op
 from tests.support import widen
 
@@ -49,7 +50,9 @@ def test_the_handler_checks_again(case, monkeypatch):
         return lower(ctx, values, target, attributes, plan)
 
     monkeypatch.setattr(partitioning, "custom_call", record)
-    jax.jit(case.gradient("native")).lower(*case.inputs())
+    jax.jit(case.using("native")).lower(*case.inputs())
+    if registered_ops()[case.op].has_backward:
+        jax.jit(case.gradient("native")).lower(*case.inputs())
     assert calls
 
     def replay(target, operands, results, attributes):

@@ -108,10 +108,10 @@ Error shuffle(void* const* operands, int lanes) {
   return nullptr;
 }
 
-Error any_lane(void* const* flags, int lanes) {
-  bool any = false;
-  for (int lane = 0; lane < lanes; ++lane) any |= of<bool>(flags, lane);
-  for (int lane = 0; lane < lanes; ++lane) of<bool>(flags, lane) = any;
+Error ballot(void* const* votes, int lanes) {
+  uint64_t all = 0;
+  for (int lane = 0; lane < lanes; ++lane) all |= of<uint64_t>(votes, lane) << lane;
+  for (int lane = 0; lane < lanes; ++lane) of<uint64_t>(votes, lane) = all;
   return nullptr;
 }
 

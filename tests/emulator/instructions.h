@@ -13,7 +13,7 @@ struct Shuffle {
 };
 Error shuffle(void* const* operands, int lanes);
 
-Error any_lane(void* const* flags, int lanes);
+Error ballot(void* const* votes, int lanes);
 Error sync_warp(void* const* operands, int lanes);
 
 // `ldmatrix.x4`.

@@ -79,10 +79,12 @@ inline float shuffle(float x, int from) {
   emulator::together(emulator::shuffle, &operands);
   return operands.result;
 }
-inline bool any_lane(bool x) {
-  emulator::together(emulator::any_lane, &x);
-  return x;
+inline uint64_t ballot(bool x) {
+  uint64_t votes = x;
+  emulator::together(emulator::ballot, &votes);
+  return votes;
 }
+inline int count_bits(uint64_t x) { return __builtin_popcountll(x); }
 inline void fence_schedule() {}
 inline int opaque(int x) { return x; }
 inline void atomic_add(float* sum, float x) { *sum += x; }

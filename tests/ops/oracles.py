@@ -127,3 +127,58 @@ def rope(x, cos, sin, rotated=None):
         out[..., r, ::2] = a * c[::2] - b * s[::2]
         out[..., r, 1::2] = b * c[1::2] + a * s[1::2]
     return out
+
+
+def deformable_attention(
+    value, level_shapes, locations, weights, points_per_level=None, sampling="bilinear", **_
+):
+    """Each pixel's share is a tent function of its distance, so no corner is ever picked."""
+    if points_per_level is None:
+        points_per_level = [weights.shape[-1]] * len(level_shapes)
+        weights = weights.reshape(*weights.shape[:-2], sum(points_per_level))
+        locations = locations.reshape(*weights.shape, 2)
+    out, pixel, point = 0, 0, 0
+    for (h, w), count in zip(level_shapes, points_per_level, strict=True):
+        shares = []
+        for axis, size in ((1, h), (0, w)):
+            at = locations[..., point : point + count, axis, None] * size
+            if sampling == "discrete":
+                shares.append(1.0 * (np.clip(np.floor(at + 0.5), 0, size - 1) == np.arange(size)))
+            else:
+                shares.append(np.maximum(1 - np.abs(at - 0.5 - np.arange(size)), 0))
+        down = shares[0] * weights[..., point : point + count, None]
+        mixture = down.swapaxes(-1, -2) @ shares[1]
+        mixture = mixture.reshape(*mixture.shape[:-2], h * w).swapaxes(-2, -3)
+        level = value[..., pixel : pixel + h * w, :, :].swapaxes(-2, -3)
+        out = out + (mixture @ level).swapaxes(-2, -3)
+        pixel, point = pixel + h * w, point + count
+    return out
+
+
+def fused_deformable_attention(
+    query,
+    value,
+    reference_points,
+    level_shapes,
+    points_per_level,
+    offsets,
+    logits,
+    output=None,
+    offset_scale=0.5,
+    **options,
+):
+    counts = np.broadcast_to(points_per_level, len(level_shapes))
+    heads, width = value.shape[-2:]
+    shape = (*query.shape[:-1], heads, counts.sum())
+    locations = linear(query, *offsets).reshape(*shape, 2)
+    for t, level in enumerate(np.repeat(range(len(counts)), counts)):
+        reference = reference_points[..., None, level % reference_points.shape[-2], :]
+        if reference.shape[-1] == 4:
+            locations[..., t, :] *= offset_scale * reference[..., 2:] / counts[level]
+        else:
+            locations[..., t, :] /= level_shapes[level][::-1]
+        locations[..., t, :] += reference[..., :2]
+    weights = softmax(linear(query, *logits).reshape(shape))
+    out = deformable_attention(value, level_shapes, locations, weights, counts, **options)
+    out = out.reshape(*query.shape[:-1], heads * width)
+    return out if output is None else linear(out, *output)

@@ -122,7 +122,7 @@ struct AttentionTask {
       JAXOPS_ROLLED
       for (int i = lane(); i < remaining(end, at, Shape::kStep); i += kWarp)
         found |= valid[at + i] != 0;
-      if (any_lane(found)) break;
+      if (ballot(found)) break;
     }
     return at;
   }
@@ -250,7 +250,7 @@ struct AttentionTask {
       each_key(scores, m, r, [&](int, float& x) { highest[m][r] = fmaxf(highest[m][r], x); });
       is_outgrown |= highest[m][r] - peaks[m][r] > kHeadroom;
     });
-    if (any_lane(is_outgrown)) {
+    if (ballot(is_outgrown)) {
       each_row([&](int m, int r) {
         float peak =
             Layout::across_row(highest[m][r], [](float a, float b) { return fmaxf(a, b); });

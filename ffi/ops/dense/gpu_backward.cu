@@ -100,16 +100,6 @@ struct NormGradientBody {
   }
 };
 
-struct CopyBody : Streaming {
-  Tensor from, to;
-
-  template <class T>
-  JAXOPS_DEVICE void at(const Place& p) const {
-    const auto x = Chunk<T>::load(item_of<T>(from, p.item) + p.channel, p.count).floats();
-    store(to[p.item] + p.channel, p.count, x);
-  }
-};
-
 }  // namespace
 
 void run(const LinearBackward& op, Context& context) {
@@ -125,10 +115,7 @@ void run(const LinearBackward& op, Context& context) {
   const Tensor terms = op.d_norm_scale ? context.take_rows(op.x, op.inputs, DType::kF32) : none;
   const Tensor g = has_activation ? context.take_rows(op.x, op.outputs, dtype) : op.cotangent;
 
-  if (op.d_residual) {
-    for_each_chunk(context, op.cotangent, {op.items, 1, 1, op.outputs},
-                   CopyBody{{}, op.cotangent, op.d_residual});
-  }
+  if (op.d_residual) copy_rows(context, op.cotangent, op.d_residual, op.items, op.outputs);
   if (has_norm && (has_activation || op.d_weight)) {
     normalize(context, {op.x, op.norm_scale, op.norm_bias, h, op.eps, Activation::kNone}, op.items,
               op.inputs);

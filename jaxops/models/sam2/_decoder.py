@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 from jaxops import ops
 from jaxops.models.sam2._prompt_encoder import FourierFeatures
 from jaxops.models.sam2._types import Sam2Features, Sam2Masks
-from jaxops.nn._layers import LayerNorm, Linear, Mlp
+from jaxops.nn._layers import LayerNorm, Mlp, MultiHeadAttention
 from jaxops.nn._pytree import pytree, static
 
 
@@ -19,22 +19,13 @@ from jaxops.nn._pytree import pytree, static
 class Attention:
     """Multi-head attention with its projections, a residual, and the norm after it."""
 
-    query: Linear
-    key: Linear
-    value: Linear
-    output: Linear
+    attend: MultiHeadAttention
     norm: LayerNorm
-    heads: int = static()
 
     def __call__(
         self, q: Array, k: Array, v: Array, residual: Array | None, key_valid: Array | None = None
     ) -> Array:
-        q, k, v = (
-            layer(x).reshape(len(x), self.heads, -1)
-            for layer, x in ((self.query, q), (self.key, k), (self.value, v))
-        )
-        attended = ops.attention(q, k, v, key_valid=key_valid).reshape(len(q), -1)
-        return self.norm(self.output(attended, residual=residual))
+        return self.norm(self.attend(q, k, v, residual=residual, key_valid=key_valid))
 
 
 @pytree

@@ -10,7 +10,7 @@ from jaxops.models.sam2._config import Config
 from jaxops.models.sam2._decoder import Attention, MaskDecoder, TwoWayLayer, Upscale
 from jaxops.models.sam2._encoder import HieraBlock, ImageEncoder, Stem
 from jaxops.models.sam2._prompt_encoder import FourierFeatures, PromptEncoder
-from jaxops.nn._layers import Mlp
+from jaxops.nn._layers import Mlp, MultiHeadAttention
 from jaxops.ops._math import Activation
 
 # A checkpoint also holds the video tracker's tensors, under other names.
@@ -101,7 +101,7 @@ def mask_decoder(state: StateDict, config: Config) -> MaskDecoder:
         q, k, v = (state.linear(f"{layer}.{part}.{x}_proj", c, inner) for x in "qkv")
         output = state.linear(f"{layer}.{part}.o_proj", inner, c)
         after = state.layer_norm(f"{layer}.{norm}", c, _TRANSFORMER_EPS)
-        return Attention(q, k, v, output, after, config.decoder_heads)
+        return Attention(MultiHeadAttention(q, k, v, output, config.decoder_heads), after)
 
     def two_way(layer: str) -> TwoWayLayer:
         return TwoWayLayer(

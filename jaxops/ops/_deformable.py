@@ -1,0 +1,195 @@
+"""Multi-scale deformable attention."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, TypeAlias
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxops._core import options
+from jaxops._core.op import as_array, define_op
+from jaxops._core.selection import Implementation
+from jaxops._core.signature import Spec, match
+from jaxops.ops._math import row_floats
+
+LevelShapes: TypeAlias = Sequence[tuple[int, int]]
+Sampling: TypeAlias = Literal["bilinear", "discrete"]
+Sizes: TypeAlias = tuple[int, ...]
+
+# ffi/ops/deformable/op.h has the same limits.
+_MOST_LEVELS, _LONGEST_SIDE, _MOST_PIXELS = 16, 2**22, 2**29 - 1
+
+
+def level_sizes(op: str, level_shapes: Any) -> tuple[Sizes, Sizes]:
+    """Each level's rows, and each level's columns."""
+    if isinstance(level_shapes, np.ndarray):
+        level_shapes = level_shapes.tolist()
+    if not isinstance(level_shapes, tuple | list):
+        raise TypeError(
+            f"{op}: `level_shapes` must be a static sequence of (height, width), "
+            f"got {type(level_shapes).__name__}."
+        )
+    if not 1 <= len(level_shapes) <= _MOST_LEVELS:
+        raise ValueError(
+            f"{op}: `level_shapes` must have 1 to {_MOST_LEVELS} levels, got {len(level_shapes)}."
+        )
+    name = "level_shapes"
+    rows, columns = zip(*(options.two(op, name, shape) for shape in level_shapes), strict=True)
+    return (
+        tuple(options.integer(op, name, n, 1, _LONGEST_SIDE) for n in rows),
+        tuple(options.integer(op, name, n, 1, _LONGEST_SIDE) for n in columns),
+    )
+
+
+def point_counts(op: str, name: str, counts: Any, levels: int) -> Sizes:
+    """Each level's points, from one number for all or a sequence."""
+    if not isinstance(counts, tuple | list):
+        counts = [counts] * levels
+    if len(counts) != levels:
+        raise ValueError(
+            f"{op}: `{name}` must have {levels} values, one a level, got {len(counts)}."
+        )
+    return tuple(options.integer(op, name, n, 0, _LONGEST_SIDE) for n in counts)
+
+
+def is_discrete(op: str, sampling: Any) -> bool:
+    if not isinstance(sampling, str) or sampling not in ("bilinear", "discrete"):
+        raise ValueError(f'{op}: `sampling` must be "bilinear" or "discrete", got {sampling!r}.')
+    return sampling == "discrete"
+
+
+def check_pixels(pixels: int, rows: Sizes, columns: Sizes) -> None:
+    total = sum(h * w for h, w in zip(rows, columns, strict=True))
+    if total != pixels:
+        raise ValueError(f"`level_shapes` has {total} pixels in all, but `value` has {pixels}.")
+    if total > _MOST_PIXELS:
+        raise ValueError(f"`value` may have at most {_MOST_PIXELS} pixels, got {total}.")
+
+
+def sample_pyramid(
+    value: Array,
+    locations: Array,
+    weights: Array,
+    rows: Sizes,
+    columns: Sizes,
+    points: Sizes,
+    discrete: bool,
+    **_: Any,
+) -> Array:
+    """The reference. What does not count is left out by selection, so that no NaN leaks from it."""
+    if value.size == 0:  # Nothing can be gathered from it.
+        return jnp.einsum("qht,hd->qhd", weights, value.sum(0))
+    starts = np.cumsum([0, *np.multiply(rows, columns)])[:-1]
+    h, w, start = (
+        np.repeat(x, points).astype("int32")[None, None] for x in (rows, columns, starts)
+    )
+    height, width = h.astype(value.dtype), w.astype(value.dtype)
+    x, y = locations[..., 0] * width, locations[..., 1] * height
+    heads = np.arange(value.shape[1])[None, :, None]
+
+    def corner(row: Array, column: Array, counts: Array, share: Array | float) -> Array:
+        row, column = row.astype("int32"), column.astype("int32")
+        counts &= (row >= 0) & (row < h) & (column >= 0) & (column < w)
+        pixels = value[jnp.where(counts, start + row * w + column, 0), heads]
+        scales = jnp.where(counts, jnp.where(counts, weights, 0) * share, 0)
+        return (scales[..., None] * jnp.where(counts[..., None], pixels, 0)).sum(2)
+
+    if discrete:
+        x, y = lax.stop_gradient((x, y))
+        row, column = jnp.clip(y + 0.5, 0, height - 1), jnp.clip(x + 0.5, 0, width - 1)
+        return corner(row, column, ~(jnp.isnan(x) | jnp.isnan(y)), 1.0)
+    x, y = x - 0.5, y - 0.5
+    live = (x >= -1) & (x < width) & (y >= -1) & (y < height)
+    x, y = jnp.where(live, x, 0), jnp.where(live, y, 0)
+    left, top = jnp.floor(x), jnp.floor(y)
+    across, down = (1 - (x - left), x - left), (1 - (y - top), y - top)
+    terms = [corner(top + i, left + j, live, down[i] * across[j]) for i in (0, 1) for j in (0, 1)]
+    return sum(terms[1:], terms[0])
+
+
+def _sizes(sizes: Mapping[str, int], rows: Sizes, columns: Sizes, points: Sizes, **_: Any) -> dict:
+    check_pixels(sizes["s"], rows, columns)
+    if sum(points) != sizes["t"]:
+        raise ValueError(
+            f"`points_per_level` has {sum(points)} points in all, but `locations` has {sizes['t']}."
+        )
+    return {}
+
+
+def _workspace(
+    role: str, value: Any, weights: Any, rows: Sizes, columns: Sizes, deterministic: bool, **_: Any
+) -> int:
+    """See ffi/ops/deformable/gpu_backward.cu."""
+    if role == "forward":
+        return 0
+    if not deterministic:
+        return row_floats(math.prod(value.shape[-3:]), "f4")
+    cells = sum((h + 1) * (w + 1) + 1 for h, w in zip(rows, columns, strict=True))
+    return value.shape[-2] * row_floats(4 * weights.shape[-3] * weights.shape[-1] + cells, "f4")
+
+
+_deformable_attention = define_op(
+    "deformable_attention",
+    inputs={"value": "*b s h d", "locations": "*b q h t 2", "weights": "*b q h t"},
+    output="*b q h d",
+    derive=_sizes,
+    reference=sample_pyramid,
+    has_backward=True,
+    gpu_workspace=_workspace,
+)
+
+_BY_LEVEL = {"value": "*b s h d", "locations": "*b q h l p 2", "weights": "*b q h l p"}
+
+
+def deformable_attention(
+    value: Float[Array, "*b s h d"],
+    level_shapes: LevelShapes,
+    locations: Float[Array, "*b q h l p 2"],
+    weights: Float[Array, "*b q h l p"],
+    *,
+    points_per_level: Sequence[int] | None = None,
+    sampling: Sampling = "bilinear",
+    deterministic: bool = True,
+    implementation: Implementation = None,
+) -> Float[Array, "*b q h d"]:
+    """Sums weighted samples of a feature pyramid, in f32. No sample is ever stored.
+
+    Args:
+      value: All levels, each flattened by rows, joined along `s`.
+      level_shapes: The static (height, width) of each level.
+      locations: (x, y). A level spans [0, 1], and is zero outside. A point with a coordinate that
+        is not finite counts for nothing. Keep them f32, whatever the dtype of `value`.
+      weights: Used as given; no softmax is applied.
+      points_per_level: With it, the axes `l p` are one axis of all the levels' points, in order.
+      sampling: "discrete" reads the one pixel `floor(x * width + 0.5)`, clamped to the level, as
+        RT-DETRv2 and D-FINE can. The locations' gradient is then zero.
+      deterministic: False lets a GPU add up the gradient of `value` with atomics, in any order.
+      implementation: "native" (never falls back), "reference", or the best.
+    """
+    op = "deformable_attention"
+    rows, columns = level_sizes(op, level_shapes)
+    if points_per_level is None:
+        given = {"value": value, "locations": locations, "weights": weights}
+        arrays = {name: as_array(op, name, x) for name, x in given.items()}
+        _, sizes = match(op, {name: Spec.parse(axes) for name, axes in _BY_LEVEL.items()}, arrays)
+        if sizes["l"] != len(rows):
+            raise ValueError(
+                f"{op}: `level_shapes` has {len(rows)} levels, but `locations` has {sizes['l']}."
+            )
+        points_per_level = (sizes["p"],) * len(rows)
+        shape = (*weights.shape[:-2], sizes["l"] * sizes["p"])
+        locations, weights = locations.reshape(*shape, 2), weights.reshape(shape)
+    return _deformable_attention(
+        value,
+        locations,
+        weights,
+        rows=rows,
+        columns=columns,
+        points=point_counts(op, "points_per_level", points_per_level, len(rows)),
+        discrete=is_discrete(op, sampling),
+        deterministic=options.flag(op, "deterministic", deterministic),
+        implementation=implementation,
+    )

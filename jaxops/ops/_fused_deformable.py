@@ -1,0 +1,207 @@
+"""Deformable attention with its projections and softmax fused in."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from jaxops._core import options
+from jaxops._core.op import as_array, define_op
+from jaxops._core.plan import Composition
+from jaxops._core.selection import Implementation
+from jaxops.ops._deformable import (
+    LevelShapes,
+    Sampling,
+    Sizes,
+    check_pixels,
+    deformable_attention,
+    is_discrete,
+    level_sizes,
+    point_counts,
+    sample_pyramid,
+)
+from jaxops.ops._dense import linear
+from jaxops.ops._math import plus, row_floats
+
+Projection: TypeAlias = tuple[Float[Array, "k n"], Float[Array, "n"] | None]
+
+_NAME = "fused_deformable_attention"
+_MOST_POINTS = 32  # `kMostFusedPoints` in ffi/ops/deformable/op.h.
+
+
+def place_points(
+    offsets: Array,
+    logits: Array,
+    references: Array,
+    heads: int,
+    rows: Sizes,
+    columns: Sizes,
+    points: Sizes,
+    offset_scale: float,
+    **_: Any,
+) -> tuple[Array, Array]:
+    """Locations `[*b, q, h, t, 2]` and weights `[*b, q, h, t]`, from the two projections."""
+    shape = (*logits.shape[:-1], heads, sum(points))
+    references = references.astype(offsets.dtype)[(None,) * (len(shape) - references.ndim)]
+    if references.shape[-2] > 1:
+        each = [references[..., level : level + 1, :] for level in range(len(points))]
+        references = jnp.concatenate(
+            [jnp.repeat(x, count, -2) for x, count in zip(each, points, strict=True)], -2
+        )
+    references = references[..., None, :, :]
+    is_box = references.shape[-1] == 4
+    per_level = (
+        offset_scale / np.maximum(points, 1)[:, None] if is_box else 1 / np.c_[columns, rows]
+    )
+    steps = np.repeat(per_level, points, 0).astype(offsets.dtype)[(None,) * (len(shape) - 1)]
+    locations = references[..., :2] + offsets.reshape(*shape, 2) * (
+        steps * references[..., 2:] if is_box else steps
+    )
+    return locations, jax.nn.softmax(logits.reshape(shape))
+
+
+def _reference(
+    query: Array,
+    value: Array,
+    reference_points: Array,
+    offset_weight: Array,
+    offset_bias: Array | None,
+    logit_weight: Array,
+    logit_bias: Array | None,
+    output_weight: Array | None,
+    output_bias: Array | None,
+    **layout: Any,
+) -> Array:
+    offsets, logits = (
+        plus(query @ offset_weight, offset_bias),
+        plus(query @ logit_weight, logit_bias),
+    )
+    _, heads, width = value.shape
+    placed = place_points(offsets, logits, reference_points, heads, **layout)
+    samples = sample_pyramid(value, *placed, **layout).reshape(len(query), heads * width)
+    return samples if output_weight is None else plus(samples @ output_weight, output_bias)
+
+
+def _sizes(sizes: Mapping[str, int], rows: Sizes, columns: Sizes, points: Sizes, **_: Any) -> dict:
+    check_pixels(sizes["s"], rows, columns)
+    if sizes["r"] not in (2, 4) or sizes.get("l", len(rows)) != len(rows):
+        raise ValueError(
+            f"`reference_points` must end in axes of {len(rows)} or 1 levels and of 2 or 4 "
+            f"coordinates, got {(sizes.get('l', 1), sizes['r'])}."
+        )
+    heads, total, channels = sizes["h"], sum(points), sizes["h"] * sizes["d"]
+    if (sizes["o"], sizes["a"]) != (2 * heads * total, heads * total):
+        raise ValueError(
+            f"`value` has {heads} heads, so with {total} points `offsets` and `logits` must have "
+            f"{2 * heads * total} and {heads * total} outputs, got {sizes['o']} and {sizes['a']}."
+        )
+    if sizes.get("m", channels) != channels:
+        raise ValueError(
+            f"`output` must take the {channels} channels of `value`, got {sizes['m']}."
+        )
+    return {"n": sizes.get("n", channels)}
+
+
+def _in_parts(
+    query: Array,
+    value: Array,
+    references: Array,
+    *layers: Any,
+    **layout: Any,
+) -> Array:
+    wide = query.astype(jnp.promote_types(query.dtype, jnp.float32))
+    heads, width = value.shape[-2:]
+    samples = deformable_attention(
+        value,
+        tuple(zip(layout["rows"], layout["columns"], strict=True)),
+        *place_points(
+            linear(wide, *layers[:2]), linear(wide, *layers[2:4]), references, heads, **layout
+        ),
+        points_per_level=layout["points"],
+        sampling="discrete" if layout["discrete"] else "bilinear",
+        deterministic=layout["deterministic"],
+    ).reshape(*query.shape[:-1], heads * width)
+    return samples if layers[4] is None else linear(samples, *layers[4:])
+
+
+def _workspace(role: str, query: Any, output_weight: Any = None, **_: Any) -> int:
+    if output_weight is None:
+        return 0
+    return query.shape[-2] * row_floats(output_weight.shape[-2], query.dtype)
+
+
+_fused = define_op(
+    _NAME,
+    inputs={
+        "query": "*b q c",
+        "value": "*b s h d",
+        "reference_points": "*#b q #l r",
+        "offset_weight": "c o",
+        "offset_bias": "o",
+        "logit_weight": "c a",
+        "logit_bias": "a",
+        "output_weight": "m n",
+        "output_bias": "n",
+    },
+    output="*b q n",
+    optional=("offset_bias", "logit_bias", "output_weight", "output_bias"),
+    same_dtype=("query", "value"),
+    derive=_sizes,
+    reference=_reference,
+    factors=("offset_weight", "logit_weight", "output_weight"),
+    gpu_workspace=_workspace,
+    composition=Composition(_in_parts, lambda points, **_: sum(points) > _MOST_POINTS),
+)
+
+
+def fused_deformable_attention(
+    query: Float[Array, "*b q c"],
+    value: Float[Array, "*b s h d"],
+    reference_points: Float[Array, "*#b q #l r"],
+    level_shapes: LevelShapes,
+    *,
+    points_per_level: int | Sequence[int],
+    offsets: Projection,
+    logits: Projection,
+    output: Projection | None = None,
+    offset_scale: float = 0.5,
+    sampling: Sampling = "bilinear",
+    deterministic: bool = True,
+    implementation: Implementation = None,
+) -> Float[Array, "*b q n"]:
+    """Projects queries to offsets and weights, samples `value` there, and projects the result.
+
+    It works through tiles of queries, and stores no locations, weights or samples. Under a
+    derivative, and with more than 32 points a head, it runs as `linear` and `deformable_attention`.
+
+    Args:
+      value, level_shapes, sampling, deterministic: As in `deformable_attention`.
+      reference_points: For each level or for all, a point (x, y), from which offsets count in the
+        level's pixels; or a box (centre x, centre y, width, height), where they count in
+        `offset_scale / points` of its size.
+      points_per_level: One number for all levels, or one each; `t` in all.
+      offsets: A (weight, bias) whose outputs are read as `[h, t, 2]`. A bias may be `None`.
+      logits: Likewise, read as `[h, t]`. One softmax covers a head's points on all levels.
+      output: Likewise, from the joined heads. Without it they are returned as they are.
+      implementation: "native" (never falls back), "reference", or the best.
+    """
+    rows, columns = level_sizes(_NAME, level_shapes)
+    points = point_counts(_NAME, "points_per_level", points_per_level, len(rows))
+    layout = {
+        "rows": rows,
+        "columns": columns,
+        "points": points,
+        "discrete": is_discrete(_NAME, sampling),
+        "offset_scale": options.real(_NAME, "offset_scale", offset_scale),
+        "deterministic": options.flag(_NAME, "deterministic", deterministic),
+    }
+    layers = [*options.two(_NAME, "offsets", offsets), *options.two(_NAME, "logits", logits)]
+    if output is None:
+        layers += [None, None]
+    else:
+        weight, bias = options.two(_NAME, "output", output)
+        layers += [as_array(_NAME, "output", weight), bias]
+    return _fused(query, value, reference_points, *layers, **layout, implementation=implementation)

@@ -1,0 +1,256 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from jaxops import ops
+from tests.ops import oracles
+from tests.support import Case, assert_close, custom_calls, in_float64, normal
+
+TWO, FOUR = ((2, 3), (1, 2)), ((13, 17), (7, 9), (4, 5), (2, 3))
+
+
+def pixels(levels):
+    return sum(h * w for h, w in levels)
+
+
+def sampled(label, batch, levels, q, h, d, points, **options):
+    """`points` is one count for all levels, or a tuple. Some points fall outside."""
+    if isinstance(points, tuple):
+        options["points_per_level"], axes = points, (sum(points),)
+    else:
+        axes = (len(levels), points)
+    arrays = {
+        "value": normal(*batch, pixels(levels), h, d),
+        "locations": normal(*batch, q, h, *axes, 2, scale=0.35, mean=0.5),
+        "weights": normal(*batch, q, h, *axes),
+    }
+    function, oracle = ops.deformable_attention, oracles.deformable_attention
+    return Case(label, function, oracle, **arrays, level_shapes=levels, **options)
+
+
+def fused(label, batch, levels, q, c, h, d, points, references, n=None, biased=True, **options):
+    def layer(inputs, outputs):
+        weight = normal(inputs, outputs, scale=max(inputs, 1) ** -0.5)
+        return weight, normal(outputs) if biased else None
+
+    total = h * int(np.broadcast_to(points, len(levels)).sum())
+    arrays = {
+        "query": normal(*batch, q, c),
+        "value": normal(*batch, pixels(levels), h, d),
+        "reference_points": normal(*references, scale=0.2, mean=0.5),
+        "offsets": layer(c, 2 * total),
+        "logits": layer(c, total),
+        "output": None if n is None else layer(h * d, n),
+    }
+    function, oracle = ops.fused_deformable_attention, oracles.fused_deformable_attention
+    options |= {"level_shapes": levels, "points_per_level": points}
+    return Case(label, function, oracle, **arrays, **options)
+
+
+CASES = [
+    sampled("uneven", (8,), ((3, 2), (1, 3)), 4, 3, 7, (2, 1)),
+    sampled("encoder", (2,), FOUR, 310, 2, 32, 4),
+    sampled("decoder", (), FOUR, 9, 3, 32, 4),
+    sampled("ragged", (3,), FOUR[:3], 5, 3, 77, (3, 6, 3)),
+    sampled("wide", (), TWO, 20, 1, 280, (0, 19)),
+    sampled("discrete", (2,), FOUR[1:], 30, 2, 16, (3, 6, 3), sampling="discrete"),
+    sampled("many-cells", (), ((260, 255),), 40, 1, 2, 3),
+    sampled("one", (), ((1, 1),), 1, 1, 1, 1),
+    sampled("no-items", (0,), TWO, 3, 2, 4, 2),
+    sampled("no-queries", (2,), TWO, 0, 2, 4, 2),
+    sampled("no-points", (2,), TWO, 3, 2, 4, 0),
+    sampled("no-width", (2,), TWO, 3, 2, 0, 2),
+    fused("points", (8,), ((3, 2), (1, 3)), 4, 5, 3, 3, (2, 1), (8, 4, 2, 2), n=6),
+    fused("encoder", (2,), FOUR, 150, 72, 2, 32, 4, (150, 4, 2), n=40),
+    fused("boxes", (2,), FOUR[:3], 70, 32, 4, 8, (3, 6, 3), (2, 70, 1, 4), offset_scale=0.7),
+    fused("discrete", (), TWO, 9, 7, 2, 5, 16, (9, 2, 4), biased=False, sampling="discrete"),
+    fused("past-the-limit", (), TWO, 9, 8, 1, 8, 17, (9, 1, 2), n=8),
+    fused("no-queries", (2,), TWO, 0, 4, 2, 4, 2, (0, 2, 2), n=3),
+    fused("no-points", (2,), TWO, 3, 4, 2, 4, 0, (3, 2, 2), n=3),
+    fused("no-width", (2,), TWO, 3, 4, 2, 0, 2, (3, 2, 2), n=3),
+]
+both = pytest.mark.parametrize("implementation", ["native", "reference"])
+VALUE = np.array([1, 2, 4, 8, 16, 32, 10, 20], "f4").reshape(-1, 1, 1)  # The levels of TWO.
+
+
+def with_gradients(value, levels, locations, weights, **options):
+    """For one query and head, with a cotangent of 1."""
+
+    def call(value, locations, weights):
+        points = locations[None, None], weights[None, None]
+        return ops.deformable_attention(value, levels, *points, **options).sum()
+
+    arrays = value, np.array(locations, "f4"), np.array(weights, "f4")
+    out, gradients = jax.value_and_grad(call, (0, 1, 2))(*arrays)
+    return [out.item(), *(x.ravel().tolist() for x in gradients)]
+
+
+@both
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("point", "out", "slopes", "sixteenths"),
+    [
+        ((0.25, 0.375), 3.4375, [8.25, 17.5], [9, 3, 0, 3, 1, 0]),
+        ((0, 0), 0.25, [1.5, 1], [4, 0, 0, 0, 0, 0]),
+        ((1.125, 0.5), 2.25, [-54, 7], [0, 0, 1, 0, 0, 1]),
+        ((0.5, 0.25), 2, [6, 28], [0, 16, 0, 0, 0, 0]),  # A kink takes the right-hand slope.
+        ((0.5, -0.25), 0, [0, 4], [0] * 6),  # Exactly one pixel outside is still live.
+        *(((x, 0.5), 0, [0, 0], [0] * 6) for x in (1.5, 1e20, 1e30, np.inf, -np.inf, np.nan)),
+        ((0.5, np.nan), 0, [0, 0], [0] * 6),
+    ],
+)
+def test_one_point_by_hand(implementation, point, out, slopes, sixteenths):
+    got = with_gradients(VALUE[:6], TWO[:1], [[point]], [[1]], implementation=implementation)
+    assert got == [out, [n / 16 for n in sixteenths], slopes, [out]]
+
+
+@both
+@pytest.mark.kernel
+def test_two_levels_by_hand(implementation):
+    def run(locations, weights=(0.5, 0.25, 0.25), **options):
+        options |= {"points_per_level": (2, 1), "implementation": implementation}
+        return with_gradients(VALUE, TWO, locations, weights, **options)
+
+    points = [(0.25, 0.375), (0, 0), (0.5, 0.5)]
+    d_value = [n / 32 for n in (11, 3, 0, 3, 1, 0, 4, 4)]
+    assert run(points) == [
+        5.53125,
+        d_value,
+        [4.125, 8.75, 0.375, 0.25, 5, -3.75],
+        [3.4375, 0.25, 15],
+    ]
+    assert run(points, (0, 0, 0))[3] == [3.4375, 0.25, 15]
+    d_value = [0.25, 0, 0, 0, 0.5, 0, 0, 0.25]
+    assert run(points, sampling="discrete") == [13.25, d_value, [0] * 6, [16, 1, 20]]
+    beyond = [(np.inf, -1e30), (np.nan, 0), (-np.inf, 7)]
+    assert run(beyond, sampling="discrete")[::3] == [4.5, [4, 0, 10]]
+
+
+@both
+@pytest.mark.kernel
+@pytest.mark.parametrize(
+    ("reference", "out"), [((0.5, 0.5, 0.5, 0.25), 11.921875), ((0.5, 0.5), 77 / 6)]
+)
+def test_the_fused_op_by_hand(implementation, reference, out):
+    got = ops.fused_deformable_attention(
+        np.ones((1, 1), "f4"),
+        VALUE,
+        np.array([[reference]], "f4"),
+        TWO,
+        points_per_level=(2, 1),
+        offsets=(np.array([[-1, -1, 1, 0, 0.5, 0]], "f4"), None),
+        logits=(np.zeros((1, 3), "f4"), None),
+        implementation=implementation,
+    )
+    assert got.item() == pytest.approx(out, rel=1e-6)
+
+
+@both
+@pytest.mark.kernel
+def test_what_is_not_sampled_may_hold_anything(implementation):
+    value = np.array([np.nan, 5, np.inf], "f4").reshape(3, 1, 1)
+    points = [[(7, 7), (np.nan, 0.5)], [(0.25, 1), (9, 9)], [(-3, 0), (0, np.inf)]]
+    weights = [[np.inf, np.nan], [1, np.nan], [1, np.nan]]
+    got = with_gradients(value, ((1, 1),) * 3, points, weights, implementation=implementation)
+    assert got == [1.875, [0, 0.375, 0], [0] * 4 + [2.5, -3.75] + [0] * 6, [0, 0, 1.875, 0, 0, 0]]
+
+
+@both
+@pytest.mark.kernel
+def test_coordinates_are_never_narrowed(implementation):
+    value = jnp.zeros((1000, 1, 1), "bfloat16").at[900].set(1)
+    got = with_gradients(
+        value, ((1, 1000),), [[(0.9005, 0.5)]], [[1]], implementation=implementation
+    )
+    assert got[0] == 1
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("deterministic", [True, False])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_colliding_samples_are_summed_in_f32(dtype, deterministic):
+    def total(value):
+        locations, weights = np.full((4096, 1, 1, 1, 2), 0.5, "f4"), np.ones((4096, 1, 1, 1), "f4")
+        options = {"deterministic": deterministic, "implementation": "native"}
+        return ops.deformable_attention(value, ((3, 3),), locations, weights, **options).sum(
+            dtype="f4"
+        )
+
+    assert (
+        jax.grad(total)(jnp.ones((9, 1, 1), dtype)).ravel().tolist() == [0] * 4 + [4096] + [0] * 4
+    )
+
+
+@pytest.mark.gpu
+def test_colliding_gradients_have_the_same_bits_every_time():
+    case = sampled("", (), TWO, 200, 2, 8, 4)
+    gradient, inputs = jax.jit(case.gradient("native")), case.inputs()
+    assert len({gradient(*inputs)[0].tobytes() for _ in range(20)}) == 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("argument", range(3))
+def test_each_gradient_alone(argument):
+    case = CASES[2]
+    want = in_float64(jax.grad(case.loss("reference"), argument), *case.inputs())
+    assert_close(jax.jit(jax.grad(case.loss("native"), argument))(*case.inputs()), want)
+
+
+@pytest.mark.gpu
+def test_the_fused_gradient_comes_from_backward_kernels():
+    (case,) = (case for case in CASES if str(case) == "fused_deformable_attention-encoder")
+    text = jax.jit(case.gradient("native")).lower(*case.inputs()).compile().as_text()
+    assert custom_calls(text, "deformable_attention_backward") == 1
+    assert " scatter(" not in text
+
+
+def test_an_encoder_needs_no_temporaries():
+    levels = ((100, 167), (50, 84), (25, 42), (13, 21))
+    s = pixels(levels)
+
+    def temporaries(function, case):
+        arrays = [jax.ShapeDtypeStruct(array.shape, "f4") for array in case.arrays]
+        return jax.jit(function).lower(*arrays).compile().memory_analysis().temp_size_in_bytes
+
+    case = sampled("", (1,), levels, s, 8, 32, 4)
+    assert temporaries(case.using(None), case) < 1024
+    assert temporaries(lambda *xs: jax.vjp(case.using(None), *xs)[1](xs[0]), case) < 1024
+    case = fused("", (1,), levels, s, 256, 8, 32, 4, (1, s, 4, 2), n=256)
+    assert temporaries(case.using(None), case) < 1024
+
+
+side = st.integers(1, 9)
+
+
+@pytest.mark.gpu
+@given(
+    st.lists(st.tuples(side, side, st.integers(0, 7)), min_size=1, max_size=5),
+    side,
+    st.integers(1, 70),
+)
+def test_any_pyramid(levels, queries, width):
+    shapes, points = tuple(level[:2] for level in levels), tuple(level[2] for level in levels)
+    case = sampled("any", (), shapes, queries, 2, width, points)
+    assert_close(case.using("native")(*case.inputs()), case.oracle(*case.inputs()))
+
+
+@pytest.mark.parametrize(
+    ("levels", "weights", "options", "error", "message"),
+    [
+        (TWO, (5, 1, 2, 4), {}, ValueError, "axis `p` is 3 in `locations` but 4 in `weights`"),
+        (((2, 4),), None, {}, ValueError, "`level_shapes` has 1 levels, but `locations` has 2"),
+        (((2, 3), (1, 3)), None, {}, ValueError, "9 pixels in all, but `value` has 8"),
+        (((2, 4), (0, 3)), None, {}, ValueError, "`level_shapes` must be from 1"),
+        (((1, 1),) * 17, None, {}, ValueError, "1 to 16 levels, got 17"),
+        (8, None, {}, TypeError, "`level_shapes` must be a static sequence"),
+        (TWO, None, {"sampling": "nearest"}, ValueError, "`sampling` must be .* got 'nearest'"),
+        (TWO, None, {"points_per_level": (1, 1, 1)}, ValueError, "must have 2 values"),
+    ],
+)
+def test_refusals(levels, weights, options, error, message):
+    locations, weights = np.ones((5, 1, 2, 3, 2)), np.ones(weights or (5, 1, 2, 3))
+    with pytest.raises(error, match=message):
+        ops.deformable_attention(VALUE, levels, locations, weights, **options)
