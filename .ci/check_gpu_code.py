@@ -35,7 +35,8 @@ PRODUCTS = {
     "gfx1100": WMMA,
     "gfx1201": WMMA | {"E4M3": "v_wmma_f32_16x16x16_fp8_fp8"},
 }
-MULTIPLIERS = ("Gemm", "AttentionKernel", "MlpKernel", "CheckKernel")
+MULTIPLIERS = ("Gemm", "AttentionKernel", "MlpKernel", "FusedSampleKernel", "CheckKernel")
+NARROW = ("CheckKernel", "SortKernel")  # They have no use for 16-byte accesses.
 
 
 @dataclass
@@ -93,14 +94,15 @@ def short_name(symbol: str) -> str:
 
 
 def faults(kernel: Kernel, name: str) -> Iterator[str]:
-    family, element = re.findall(r"(\w+)<(\w+)", name)[0]
+    family, element = re.findall(r"(\w+)<?(\w*)", name)[0]
     is_nvidia = kernel.architecture.startswith("sm_")
     needed = []
     if family in MULTIPLIERS and element in PRODUCTS[kernel.architecture]:
         needed.append(PRODUCTS[kernel.architecture][element])
-    if family != "CheckKernel":
+    if family not in NARROW:
         needed.append(r"LDG(STS)?\.E\S*\.128" if is_nvidia else "load_(dwordx4|b128)")
-        needed.append(r"STG\.E\S*\.128" if is_nvidia else "store_(dwordx4|b128)")
+        if family != "PointKernel":
+            needed.append(r"STG\.E\S*\.128" if is_nvidia else "store_(dwordx4|b128)")
         needed += ["LDGSTS"] * (is_nvidia and family in MULTIPLIERS)
     yield from (f"has no {each}" for each in needed if not re.search(each, kernel.code))
     if element == "float" and "HMMA" in kernel.code:

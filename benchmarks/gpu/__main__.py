@@ -11,7 +11,17 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-STEPS = ("build", "verify", "memcheck", "racecheck", "synccheck", "bandwidth", "ops", "encoder")
+STEPS = (
+    "build",
+    "verify",
+    "memcheck",
+    "racecheck",
+    "synccheck",
+    "bandwidth",
+    "ops",
+    "deformable",
+    "encoder",
+)
 
 
 def commands(step: str, arguments: argparse.Namespace) -> list[list[str]]:

@@ -116,6 +116,24 @@ def products(arguments: argparse.Namespace) -> None:
             print_row(label, default, *cells(time_op(function, arrays, PLAIN | fused), peers))
 
 
+def deformable(arguments: argparse.Namespace) -> None:
+    levels = (
+        ((10, 16), (5, 8)) if arguments.rehearse else ((100, 167), (50, 84), (25, 42), (13, 21))
+    )
+    for dtype in ("float32", "bfloat16"):
+        print(f"\nDeformable attention, {dtype}.\n")
+        print_header("Work", "ms", "plain JAX over ours")
+        for label, (function, shapes) in work.deformable(
+            levels, 30 if arguments.rehearse else 300
+        ).items():
+            arrays = arrays_of(shapes, dtype)
+            arrays[1] = jax.random.uniform(jax.random.key(0), shapes[1], "f4")
+            programs = {"jaxops": partial(native, function)}
+            programs |= {name: partial(function, namespace) for name, namespace in PLAIN.items()}
+            times = timed({name: partial(jax.jit(f), *arrays) for name, f in programs.items()})
+            print_row(label, *cells(times, [*PLAIN]))
+
+
 def encoder(arguments: argparse.Namespace) -> None:
     from transformers import Sam2Config, Sam2Model
 
@@ -157,14 +175,14 @@ def encoder(arguments: argparse.Namespace) -> None:
 
 
 if __name__ == "__main__":
-    steps = {"bandwidth": bandwidth, "ops": products, "encoder": encoder}
+    steps = {"bandwidth": bandwidth, "ops": products, "deformable": deformable, "encoder": encoder}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=steps)
     parser.add_argument("--rehearse", action="store_true")
     parser.add_argument("--torch-compile", action="store_true")
     parsed = parser.parse_args()
     print_setup()
-    print(f"{'torch':20}{torch.__version__}")
+    print(f"{'torch':28}{torch.__version__}")
     torch.set_float32_matmul_precision("high")
     torch.backends.cudnn.benchmark = True
     with torch.inference_mode():

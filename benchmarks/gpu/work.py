@@ -1,7 +1,11 @@
 """What is timed. A function takes a namespace of ops, and then arrays of the shapes beside it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
 
 Work: TypeAlias = dict[str, tuple[Callable, list[tuple[int, ...]]]]
 
@@ -16,6 +20,12 @@ def _norm_linear(ops: Any, x: Any, weight: Any, bias: Any, scale: Any) -> Any:
 
 def _mlp(ops: Any, x: Any, up: Any, bias: Any, down: Any, scale: Any) -> Any:
     return ops.mlp(x, up, bias, down, scale, norm=(scale, scale), residual=x)
+
+
+def _gradients(forward: Callable, ops: Any, *arrays: Any) -> Any:
+    """The gradient of `value` comes last. Nothing needs the result, so it is not computed."""
+    out, pull_back = jax.vjp(partial(forward, ops), *arrays)
+    return pull_back(jnp.ones_like(out))[::-1]
 
 
 def memory_bound(b: int) -> Work:
@@ -65,3 +75,32 @@ def products(b: int, side: int) -> Work:
         ),
         "patch_embed": (_op("patch_embed"), [(b, 4 * side, 4 * side, 3), (7, 7, 3, 96)]),
     }
+
+
+def deformable(levels: tuple[tuple[int, int], ...], queries: int) -> Work:
+    """A batch of four decoders, and one encoder. Locations lie anywhere."""
+    pixels = sum(h * w for h, w in levels)
+
+    def sample(gradients: bool, **options: Any) -> Callable:
+        def forward(ops: Any, value: Any, locations: Any, weights: Any) -> Any:
+            return ops.deformable_attention(value, levels, locations, weights, **options)
+
+        return partial(_gradients, forward) if gradients else forward
+
+    def fused(ops: Any, value: Any, points: Any, query: Any, *weights: Any) -> Any:
+        names = zip(("offsets", "logits", "output"), weights, strict=True)
+        layers = {name: (weight, None) for name, weight in names}
+        return ops.fused_deformable_attention(
+            query, value, points, levels, points_per_level=4, **layers
+        )
+
+    table: Work = {}
+    for b, q in ((4, queries), (1, pixels)):
+        value, points = (b, pixels, 8, 32), (b, q, 8, len(levels), 4)
+        shapes, label = [value, (*points, 2), points], f"{b} x {q} queries"
+        table[f"{label}, forward"] = sample(False), shapes
+        table[f"{label}, backward"] = sample(True), shapes
+        table[f"{label}, backward by atomics"] = sample(True, deterministic=False), shapes
+        layers = [(256, n) for n in (64 * len(levels), 32 * len(levels), 256)]
+        table[f"{label}, fused"] = fused, [value, (b, q, 1, 2), (b, q, 256), *layers]
+    return table

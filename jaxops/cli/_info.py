@@ -44,7 +44,7 @@ def print_setup() -> None:
             built = f"built for {each.module.architectures}" if each.module else "none"
             rows[f"{each.title} kernels"] = (name == backend and each.problem()) or built
     for name, value in rows.items():
-        print(f"{name:20}{value}")
+        print(f"{name:28}{value}")
 
 
 def info(_: argparse.Namespace) -> None:
@@ -54,4 +54,4 @@ def info(_: argparse.Namespace) -> None:
     print_setup()
     print(f"\nOn {backend}:")
     for name, value in kernels.items():
-        print(f"{name:20}{value}")
+        print(f"{name:28}{value}")

@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxops import ops
 
@@ -56,6 +56,36 @@ def _pooled_windows(qkv: Array, pad: Array) -> Array:
     return ops.window_attention(qkv, 14, pad=pad, pool_queries=True)
 
 
+_LEVELS = ((20, 27), (10, 14), (5, 7))  # 715 pixels.
+
+
+def _deformable(label: str, queries: int, width: int, **options: Any) -> Trial:
+    def call(value: Array, locations: Array, weights: Array) -> Array:
+        # Multiples of 2^-7 lie in the same cells however a device rounds.
+        exact = jnp.round(32 * locations.astype("f4"))
+        locations = 0.5 + (locations - lax.stop_gradient(locations) + exact) / 128
+        return ops.deformable_attention(value, _LEVELS, locations, weights, **options)
+
+    shapes = (2, 715, 2, width), (2, queries, 2, 3, 4, 2), (2, queries, 2, 3, 4)
+    return Trial("deformable_attention", label, call, shapes)
+
+
+def _fused_deformable(query: Array, value: Array, boxes: Array, *weights: Array) -> Array:
+    # A gradient jumps at each edge of a cell, so no device's rounding may move a point across one:
+    # with whole numbers for factors, the offsets are exact.
+    query, offsets, boxes = (lax.stop_gradient(jnp.round(x)) for x in (query, weights[0], boxes))
+    return ops.fused_deformable_attention(
+        query / 4,
+        value,
+        0.5 + boxes.astype("f4") / 8,
+        _LEVELS,
+        points_per_level=(2, 8, 4),
+        offsets=(offsets / 2, None),
+        logits=(weights[1] / 2, None),
+        output=(weights[2] / 8, weights[3]),
+    )
+
+
 TRIALS = [
     _trial(ops.add, "ragged", (700, 33), (700, 33)),
     Trial(
@@ -71,6 +101,15 @@ TRIALS = [
     _trial(ops.conv2d, "dense", (2, 20, 21, 32), (3, 3, 32, 40), (40,), padding=1),
     _trial(ops.conv2d, "grouped", (9, 11, 6), (2, 3, 3, 10), stride=2, groups=2),
     _trial(ops.conv2d, "depthwise", (19, 35, 72), (7, 7, 1, 72), padding=3, groups=72),
+    _deformable("heads of 32", 700, 32),
+    _deformable("ragged, atomics", 50, 7, deterministic=False),
+    _deformable("discrete", 50, 16, sampling="discrete"),
+    Trial(
+        "fused_deformable_attention",
+        "boxes",
+        _fused_deformable,
+        ((100, 64), (715, 2, 32), (100, 1, 4), (64, 56), (64, 28), (64, 48), (48,)),
+    ),
     _trial(ops.layer_norm, "96 channels", (500, 96), (96,), (96,), gelu=True),
     _trial(ops.layer_norm, "long rows", (3, 20001), (20001,), (20001,)),
     Trial("linear", "fused", _fused_linear, ((1100, 96), (96, 136), (136,), (96,), (1100, 136))),

@@ -38,7 +38,7 @@ def _program(trial: Trial, implementation: Implementation, precision: str) -> Ca
 
 def _error(got: Any, want: Any) -> float:
     got, want = np.asarray(got).astype("f8"), np.asarray(want).astype("f8")
-    return float(np.linalg.norm(got - want) / np.linalg.norm(want))
+    return float(np.linalg.norm(got - want) / (np.linalg.norm(want) + 1e-30))
 
 
 def _check(trial: Trial, device: Any, columns: list[str]) -> tuple[list[str], bool]:
@@ -59,7 +59,7 @@ def _check(trial: Trial, device: Any, columns: list[str]) -> tuple[list[str], bo
 
 
 def _print_row(op: str, case: str, cells: list[str]) -> None:
-    print(f"| {op:18} | {case:20} |", *(f"{cell:13} |" for cell in cells), flush=True)
+    print(f"| {op:26} | {case:20} |", *(f"{cell:13} |" for cell in cells), flush=True)
 
 
 def _failures_on(device: Any, trials: list[Trial]) -> int:
@@ -74,7 +74,7 @@ def _failures_on(device: Any, trials: list[Trial]) -> int:
         return len(trials)
     columns = [name for name in _COLUMNS if name != "TF32" or native.kind == "gpu"]
     _print_row("Op", "Case", columns)
-    _print_row("-" * 18, "-" * 20, ["-" * 13] * len(columns))
+    _print_row("-" * 26, "-" * 20, ["-" * 13] * len(columns))
     failures = 0
     for trial in trials:
         try:

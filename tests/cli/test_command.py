@@ -100,7 +100,7 @@ def test_a_failed_write_leaves_the_old_file(small_checkpoint, monkeypatch, capsy
 
 def test_info(capsys):
     assert run("info") == 0
-    rows = {line[:20].strip(): line[20:] for line in capsys.readouterr().out.splitlines()}
+    rows = {line[:28].strip(): line[28:] for line in capsys.readouterr().out.splitlines()}
     assert rows["CPU variant"].startswith(CPU.variant)
     left_to_xla = [op for op in ops.__all__ if not rows[op].startswith("native")]
     assert left_to_xla == ["add", "upsample_add", "window_partition", "window_unpartition"]
