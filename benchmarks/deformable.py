@@ -96,15 +96,15 @@ def the_op() -> None:
                 rivals |= {name: in_torch(f, gradients, arrays) for name, f in peers.items()}
                 rivals["plain JAX"] = partial(in_jax("reference", gradients), *placed)
                 agree(rivals["jaxops"](), rivals["torch-ms-deform-attn"]())
-                ours, *others = race(rivals, rounds=5).values()
+                # In pairs: after a rival has freed gigabytes, the next one's pages come in slowly.
+                ours = rivals.pop("jaxops")
+                times = [
+                    [*race({"jaxops": ours, name: run}, 3 if i else 10).values()]
+                    for i, (name, run) in enumerate(rivals.items())
+                ]
                 label = "with gradients" if gradients else "forward"
-                print_row(
-                    queries,
-                    spread,
-                    label,
-                    f"{ours * 1e3:.3g}",
-                    *(f"{t / ours:.1f}" for t in others),
-                )
+                ratios = (f"{theirs / own:.1f}" for own, theirs in times)
+                print_row(queries, spread, label, f"{times[0][0] * 1e3:.3g}", *ratios)
 
 
 def growth_and_memory() -> None:

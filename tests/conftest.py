@@ -10,6 +10,9 @@ from tests.models import scenes
 
 # `JAX_PLATFORMS=cuda pytest -m "kernel or gpu"` tests a GPU.
 jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
+# Compiling many small programs takes most of the tests' time, and LLVM's passes most of that.
+jax.config.update("jax_disable_most_optimizations", True)
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
 if "JAXOPS_EMULATED" in os.environ:
     device.install(os.environ["JAXOPS_EMULATED"])
 jax.config.update("jax_num_cpu_devices", 4)

@@ -21,7 +21,7 @@ constexpr int kBlockThreads = 256;
 
 template <class T>
 struct PointKernel {
-  static constexpr int kThreads = kBlockThreads, kBlocks = 3, N = kPerChunk<T>;
+  static constexpr int kThreads = kBlockThreads, kBlocks = 2, N = kPerChunk<T>;
   Op op;
   Tensor sums;  // For atomics, or absent.
   Team team;
@@ -130,7 +130,7 @@ struct SortKernel {
 // a pixel's points out, so that a crowded level still fills the chip.
 template <class T>
 struct PixelKernel {
-  static constexpr int kThreads = kBlockThreads, kBlocks = 3, N = kPerChunk<T>;
+  static constexpr int kThreads = kBlockThreads, kBlocks = 2, N = kPerChunk<T>;
   Op op;
   Sorted sorted;
   int l, across, ways;
