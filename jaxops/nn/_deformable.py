@@ -12,12 +12,20 @@ from jaxops import ops
 from jaxops._core import options
 from jaxops._core.op import as_array
 from jaxops._core.selection import Implementation, scope
+from jaxops._core.signature import Spec, match
 from jaxops.nn._layers import Linear, split_heads
 from jaxops.nn._pytree import pytree, static
 from jaxops.ops._deformable import LevelShapes, Sampling, is_discrete, level_sizes, point_counts
-from jaxops.ops._fused_deformable import place_points
+from jaxops.ops._fused_deformable import check_references, place_points
 
 _NAME = "DeformableAttention"
+
+
+def _match(**arguments: tuple[str, Array]) -> dict[str, int]:
+    """The sizes of the axes of arrays, each given with its signature."""
+    specs = {name: Spec.parse(axes) for name, (axes, _) in arguments.items()}
+    arrays = {name: as_array(_NAME, name, x) for name, (_, x) in arguments.items()}
+    return match(_NAME, specs, arrays)[1]
 
 
 def _check_mask(op: str, mask: Array, pixels: int) -> Array:
@@ -112,6 +120,7 @@ class DeformableAttention:
             value = source if self.value is None else self.value(source)
             if source_mask is not None:
                 keep = _check_mask(_NAME, source_mask, source.shape[-2])
+                _match(source=("*b s c", source), source_mask=("*#b s", keep))
                 value = jnp.where(jnp.broadcast_to(keep, value.shape[:-1])[..., None], value, 0)
             return ops.fused_deformable_attention(
                 query,
@@ -133,9 +142,11 @@ class DeformableAttention:
         reference_points: Float[Array, "*#b q #l r"],
         level_shapes: LevelShapes,
     ) -> tuple[Float[Array, "*b q h t 2"], Float[Array, "*b q h t"]]:
-        """The locations and weights that a call uses and does not store. Levels run along `t`."""
+        """The locations and weights that a call does not store, in f32. Levels run along `t`."""
         rows, columns = level_sizes(_NAME, level_shapes)
         point_counts(_NAME, "points", self.points, len(rows))
+        sizes = _match(query=("*b q c", query), reference_points=("*#b q #l r", reference_points))
+        check_references(sizes, len(rows))
         query = query.astype(jnp.promote_types(query.dtype, "f4"))
         projected = self.offsets(query), self.logits(query)
         return place_points(

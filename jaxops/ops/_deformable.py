@@ -46,6 +46,8 @@ def level_sizes(op: str, level_shapes: Any) -> tuple[Sizes, Sizes]:
 
 def point_counts(op: str, name: str, counts: Any, levels: int) -> Sizes:
     """Each level's points, from one number for all or a sequence."""
+    if isinstance(counts, np.ndarray):
+        counts = counts.tolist()
     if not isinstance(counts, tuple | list):
         counts = [counts] * levels
     if len(counts) != levels:
@@ -87,7 +89,10 @@ def sample_pyramid(
         np.repeat(x, points).astype("int32")[None, None] for x in (rows, columns, starts)
     )
     height, width = h.astype(value.dtype), w.astype(value.dtype)
-    x, y = locations[..., 0] * width, locations[..., 1] * height
+    # Clipping changes no result. It keeps XLA from fusing the product with the sum that follows,
+    # which would round a point at a pixel's centre into another cell than the kernels do.
+    x = jnp.clip(locations[..., 0] * width, -2, width + 2)
+    y = jnp.clip(locations[..., 1] * height, -2, height + 2)
     heads = np.arange(value.shape[1])[None, :, None]
 
     def corner(row: Array, column: Array, counts: Array, share: Array | float) -> Array:

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxops._core import options
@@ -57,9 +58,12 @@ def place_points(
         offset_scale / np.maximum(points, 1)[:, None] if is_box else 1 / np.c_[columns, rows]
     )
     steps = np.repeat(per_level, points, 0).astype(offsets.dtype)[(None,) * (len(shape) - 1)]
-    locations = references[..., :2] + offsets.reshape(*shape, 2) * (
-        steps * references[..., 2:] if is_box else steps
-    )
+    moves = offsets.reshape(*shape, 2) * steps
+    if is_box:  # A size that is not finite must not multiply a zero cotangent.
+        size, is_finite = references[..., 2:], jnp.isfinite(references[..., 2:])
+        scaled = moves * jnp.where(is_finite, size, 0)
+        moves = jnp.where(is_finite, scaled, lax.stop_gradient(moves * size))
+    locations = references[..., :2] + moves
     return locations, jax.nn.softmax(logits.reshape(shape))
 
 
@@ -85,13 +89,17 @@ def _reference(
     return samples if output_weight is None else plus(samples @ output_weight, output_bias)
 
 
-def _sizes(sizes: Mapping[str, int], rows: Sizes, columns: Sizes, points: Sizes, **_: Any) -> dict:
-    check_pixels(sizes["s"], rows, columns)
-    if sizes["r"] not in (2, 4) or sizes.get("l", len(rows)) != len(rows):
+def check_references(sizes: Mapping[str, int], levels: int) -> None:
+    if sizes["r"] not in (2, 4) or sizes.get("l", levels) != levels:
         raise ValueError(
-            f"`reference_points` must end in axes of {len(rows)} or 1 levels and of 2 or 4 "
+            f"`reference_points` must end in axes of {levels} or 1 levels and of 2 or 4 "
             f"coordinates, got {(sizes.get('l', 1), sizes['r'])}."
         )
+
+
+def _sizes(sizes: Mapping[str, int], rows: Sizes, columns: Sizes, points: Sizes, **_: Any) -> dict:
+    check_pixels(sizes["s"], rows, columns)
+    check_references(sizes, len(rows))
     heads, total, channels = sizes["h"], sum(points), sizes["h"] * sizes["d"]
     if (sizes["o"], sizes["a"]) != (2 * heads * total, heads * total):
         raise ValueError(

@@ -91,6 +91,7 @@ def test_reference_points_by_hand():
         ({"source": SOURCE[..., :4]}, ValueError, r"`source` must be \[\*b, s, 8\]"),
         ({"source_mask": np.ones(30)}, TypeError, "`source_mask` must be bool"),
         ({"source_mask": np.ones(29, bool)}, ValueError, r"must be \[\*b, 30\], got \(29,\)"),
+        ({"source_mask": np.ones((3, 30), bool)}, ValueError, r"but \(3,\) in `source_mask`"),
         ({"reference_points": BOXES[..., :3]}, ValueError, r"2 or 4 coordinates, got \(1, 3\)"),
         ({"level_shapes": ((5, 6),)}, ValueError, "must have 1 values, one a level, got 2"),
     ],
@@ -99,6 +100,13 @@ def test_refusals(changes, error, message):
     arguments = {"source": SOURCE, "reference_points": BOXES, "level_shapes": LEVELS}
     with pytest.raises(error, match=message):
         nn.DeformableAttention.init(KEY, 8, **SIZES)(QUERY, **arguments | changes)
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 2), (5, 2, 3), (1, 5, 2), (5, 2)])
+def test_sampled_points_refuses_wrong_references(shape):
+    block = nn.DeformableAttention.init(KEY, 8, **SIZES | {"points": np.array([2, 1])})
+    with pytest.raises(ValueError, match="`reference_points`"):
+        block.sampled_points(QUERY[0], np.ones(shape), LEVELS)
 
 
 def test_refusals_of_layers_and_their_loader():

@@ -158,6 +158,29 @@ def test_what_is_not_sampled_may_hold_anything(implementation):
     assert got == [1.875, [0, 0.375, 0], [0] * 4 + [2.5, -3.75] + [0] * 6, [0, 0, 1.875, 0, 0, 0]]
 
 
+@pytest.mark.kernel
+def test_both_modes_take_one_side_of_a_kink():
+    value = np.random.default_rng(0).standard_normal((167, 1, 1), "f4")
+    centres = np.stack([(np.arange(167) + 0.5) / 167, np.full(167, 0.5)], -1).astype("f4")
+
+    def total(locations):
+        points = locations[:, None, None, None], np.ones((167, 1, 1, 1), "f4")
+        return ops.deformable_attention(value, ((1, 167),), *points, implementation="native").sum()
+
+    assert_close(jax.jit(jax.grad(total))(centres), jax.jit(jax.jacfwd(total))(centres))
+
+
+@both
+@pytest.mark.parametrize("size", [np.nan, np.inf])
+def test_a_box_of_no_finite_size_spoils_no_gradient(implementation, size):
+    case = fused("", (), TWO, 3, 4, 2, 4, 2, (3, 1, 4), n=3)
+    inputs = case.inputs()
+    inputs[2][0, 0, 2] = size
+    gradients = jax.jit(case.gradient(implementation))(*inputs)
+    assert all(np.isfinite(x).all() for x in gradients)
+    assert not gradients[0][0].any()
+
+
 @both
 @pytest.mark.kernel
 def test_coordinates_are_never_narrowed(implementation):
@@ -182,6 +205,18 @@ def test_colliding_samples_are_summed_in_f32(dtype, deterministic):
     assert (
         jax.grad(total)(jnp.ones((9, 1, 1), dtype)).ravel().tolist() == [0] * 4 + [4096] + [0] * 4
     )
+
+
+@pytest.mark.kernel
+def test_atomics_give_the_same_gradients():
+    levels = ((4, 8), (2, 4))
+    case = sampled("", (2,), levels, 30, 3, 7, 2, deterministic=False)
+    # With few binary digits, every sum is exact in any order.
+    inputs = [np.round(8 * x) / 8 for x in case.inputs()]
+    out, pull_back = jax.vjp(case.using("native"), *inputs)
+    cotangent = np.sign(out)
+    want = jax.vjp(case.using("reference"), *inputs)[1](cotangent)
+    assert_close(pull_back(cotangent), want, 0)
 
 
 @pytest.mark.gpu
