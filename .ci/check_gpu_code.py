@@ -108,7 +108,7 @@ def faults(kernel: Kernel, name: str) -> Iterator[str]:
     if element == "float" and "HMMA" in kernel.code:
         yield "is not true f32"
     if family not in ("AttentionKernel", "CheckKernel") and re.search(
-        r"LD[GS]?\S*\.U8", kernel.code
+        r"\bLD[GS]?\.\S*U8", kernel.code
     ):
         yield "loads single bytes"  # Only masks and FP8 are made of them.
     if kernel.local_bytes:

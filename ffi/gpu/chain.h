@@ -19,10 +19,12 @@ struct Chain {
   static constexpr int kRowBytes = kInputs * sizeof(T);
   // The largest sizes whose sums fit the registers, and whose tiles fit shared memory. Two
   // fragments a warp halve its reads of the factors, which would otherwise bound a half-precision
-  // product; on AMD's RDNA chips, two would spill.
+  // product; on AMD's RDNA chips they would spill, as would the longest step.
   static constexpr int kDown = kIsNvidia && sizeof(T) == 2 && kInputs <= 96 ? 2 : 1;
   static constexpr int kWarps = kRowBytes <= 512 ? 4 : 2;
-  static constexpr int kStep = kRowBytes <= 128 ? 64 : sizeof(T) == 2 || kInputs <= 96 ? 32 : 16;
+  static constexpr int kStep = kIsNvidia && kRowBytes <= 128     ? 64
+                               : sizeof(T) == 2 || kInputs <= 96 ? 32
+                                                                 : 16;
   static constexpr int kWarpRows = kDown * kSide;
 
   using Layout = typename Path<T>::Layout;

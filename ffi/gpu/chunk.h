@@ -96,7 +96,10 @@ struct Chunk {
   }
 
   static JAXOPS_DEVICE Chunk load(const T* data, int count) {
-    return __builtin_expect(count >= N && is_aligned(data), 1) ? at(data) : gather(data, 1, count);
+    if (__builtin_expect(count >= N && is_aligned(data), 1)) return at(data);
+    const Chunk chunk = gather(data, 1, count);
+    fence_schedule();  // Or Clang would split the load above, to share its parts with these.
+    return chunk;
   }
 
   // To global memory only.

@@ -155,7 +155,6 @@ struct PixelKernel {
       // Two neighbouring cells' points follow one another.
       const int* pair = starts + below * (level.columns + 1);
       const int middle = pair[1], end = count > 0 ? pair[2] : 0;
-      JAXOPS_UNROLL(2)
       for (int i = pair[0] + way; i < end; i += ways) {
         Index query = entries[i].value;
         const int t = level.first_point + static_cast<int>(points.split(query));

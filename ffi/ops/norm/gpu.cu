@@ -18,9 +18,11 @@ struct NormBody : Normalization {
     const Moments moments = row.moments(eps);
     const Pointer scales = scale[item], biases = bias[item];
     T* to = item_of<T>(out, item);
-    row.each([&](Index column, int count, const Floats<N>& values) {
-      auto y = moments.normalize(values, load<N>(scales + column, count),
-                                 load<N>(biases + column, count));
+    row.each([&](Index column, int count, Floats<N> y) {
+      // One operand at a time, or the registers would not allow two blocks.
+      const auto factors = load<N>(scales + column, count);
+      JAXOPS_EACH(i, N) y[i] = moments.standardize(y[i]) * factors[i];
+      add(y, biases + column, count);
       if (activation == Activation::kGelu) activate(Activation::kGelu, y.v);
       Chunk<T>::of(y).store(to + column, count);
     });
