@@ -14,6 +14,8 @@ def test_kernels_of_the_other_variants(variant):
         "-q",
         "-m",
         "kernel",
+        "-k",
+        "not reference",
         "-p",
         "no:cacheprovider",
         "tests/conformance",
