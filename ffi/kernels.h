@@ -11,9 +11,11 @@
 #include "ffi/ops/conv/op.h"
 #include "ffi/ops/deformable/op.h"
 #include "ffi/ops/dense/op.h"
+#include "ffi/ops/fp8/op.h"
 #include "ffi/ops/layout/op.h"
 #include "ffi/ops/norm/op.h"
 #include "ffi/ops/rope/op.h"
+#include "ffi/ops/window/op.h"
 #include "xla/ffi/api/ffi.h"
 
 // Each kernel's name, and the struct of its op.h that checks a call.
@@ -23,6 +25,7 @@
   X(conv2d, Conv2d)                                             \
   X(deformable_attention, DeformableAttention)                  \
   X(deformable_attention_backward, DeformableAttentionBackward) \
+  X(fp8_exponential, Fp8Exponential)                            \
   X(fused_deformable_attention, FusedDeformableAttention)       \
   X(layer_norm, LayerNorm)                                      \
   X(linear, Linear)                                             \
@@ -30,10 +33,15 @@
   X(max_pool2, MaxPool2)                                        \
   X(mlp, Mlp)                                                   \
   X(patch_embed, PatchEmbed)                                    \
+  X(patch_expand, PatchExpand)                                  \
+  X(patch_merge, PatchMerge)                                    \
   X(rope, Rope)                                                 \
   X(softmax, Softmax)                                           \
+  X(to_fp8, ToFp8)                                              \
+  X(token_embed, TokenEmbed)                                    \
   X(upsample_add, UpsampleAdd)                                  \
   X(window_attention, WindowAttention)                          \
+  X(window_block, WindowBlock)                                  \
   X(window_partition, WindowPartition)                          \
   X(window_unpartition, WindowUnpartition)
 
@@ -44,7 +52,7 @@ namespace nb = nanobind;
 
 // Must equal `INTERFACE_VERSION` in jaxops/_core/library.py. Raise both when a kernel's operands
 // or attributes change, so that a checkout never runs on an older build.
-constexpr int kInterfaceVersion = 2;
+constexpr int kInterfaceVersion = 3;
 
 #define JAXOPS_NAME(name, Op) inline constexpr char k##Op##Name[] = #name;
 JAXOPS_KERNELS(JAXOPS_NAME)

@@ -16,7 +16,7 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-enum class Role { kInput, kMask, kOutput, kSum };
+enum class Role { kInput, kMask, kIntegers, kOutput, kSum };
 
 struct Buffer {
   std::string name;
@@ -79,17 +79,22 @@ Bytes bytes_of(const Buffer& buffer) {
           static_cast<Index>(buffer.data.size_bytes())};
 }
 
-DType dtype_of(const Buffer& buffer, Role role) {
+DType dtype_of(const Buffer& buffer, Role role, bool allows_fp8) {
   const ffi::DataType type = buffer.data.element_type();
   if (role == Role::kMask) {
     if (type != ffi::DataType::PRED) fail("`" + buffer.name + "` must be bool");
     return DType::kBool;
   }
+  if (role == Role::kIntegers) {
+    if (type != ffi::DataType::S32) fail("`" + buffer.name + "` must be int32");
+    return DType::kS32;
+  }
   if (type == ffi::DataType::F32) return DType::kF32;
   if (role == Role::kSum) fail("`" + buffer.name + "` must be f32");
   if (type == ffi::DataType::F16) return DType::kF16;
   if (type == ffi::DataType::BF16) return DType::kBF16;
-  fail("`" + buffer.name + "` must be f32, f16 or bf16");
+  if (type == ffi::DataType::F8E4M3FN && allows_fp8) return DType::kE4M3;
+  fail("`" + buffer.name + "` must be f32, f16" + (allows_fp8 ? ", bf16 or e4m3" : " or bf16"));
 }
 
 }  // namespace
@@ -101,6 +106,7 @@ struct Call::State {
   std::vector<Index> merged = {};  // Innermost first; never empty.
   Index items = 1;
   std::map<char, Index> sizes = {};
+  bool allows_fp8 = false;
 
   Buffer* find(const char* name, bool is_result) {
     for (Buffer& buffer : buffers) {
@@ -178,7 +184,8 @@ struct Call::State {
     }
     buffer->claimed = true;
     buffer->is_sum = role == Role::kSum;
-    tensor.base = {static_cast<char*>(buffer->data.untyped_data()), dtype_of(*buffer, role)};
+    tensor.base = {static_cast<char*>(buffer->data.untyped_data()),
+                   dtype_of(*buffer, role, allows_fp8)};
     if (buffer->data.element_count() == 0) tensor.base.bytes = nullptr;
     std::copy(buffer->batch_strides.begin(), buffer->batch_strides.end(), tensor.strides);
     return tensor;
@@ -216,6 +223,9 @@ Tensor Call::optional_input(const char* name, const char* axes) {
 Tensor Call::optional_mask(const char* name, const char* axes) {
   return state_->claim(name, axes, Role::kMask, false);
 }
+Tensor Call::optional_integers(const char* name, const char* axes) {
+  return state_->claim(name, axes, Role::kIntegers, false);
+}
 Tensor Call::output(const char* name, const char* axes) {
   return state_->claim(name, axes, Role::kOutput, true);
 }
@@ -233,6 +243,7 @@ Bytes Call::workspace() {
   return bytes_of(*buffer);
 }
 
+void Call::allow_fp8() { state_->allows_fp8 = true; }
 bool Call::has_input(const char* name) const { return state_->find(name, false) != nullptr; }
 Index Call::items() const { return state_->items; }
 Index Call::size(char axis) const { return state_->sizes.at(axis); }

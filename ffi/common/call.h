@@ -37,12 +37,16 @@ class Call {
   Tensor input(const char* name, const char* axes);
   Tensor optional_input(const char* name, const char* axes);
   Tensor optional_mask(const char* name, const char* axes);
+  Tensor optional_integers(const char* name, const char* axes);
   Tensor output(const char* name, const char* axes);
   Tensor optional_output(const char* name, const char* axes);
   // An f32 result that items add to, and so may share. It starts as zeros.
   Tensor optional_sum(const char* name, const char* axes);
   // The f32 result "workspace", which holds nothing before or after the call. Empty if left out.
   Bytes workspace();
+
+  // Lets the inputs and outputs named after this be float8_e4m3fn too.
+  void allow_fp8();
 
   bool has_input(const char* name) const;
   Index items() const;

@@ -24,7 +24,7 @@ namespace jaxops {
 
 using Index = int64_t;
 
-enum class DType { kF32, kF16, kBF16, kBool };
+enum class DType { kF32, kS32, kF16, kBF16, kE4M3, kBool };  // Widest first.
 
 JAXOPS_INLINE Index min(Index a, Index b) { return a < b ? a : b; }
 JAXOPS_INLINE Index max(Index a, Index b) { return a > b ? a : b; }
@@ -32,7 +32,7 @@ JAXOPS_INLINE Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 JAXOPS_INLINE Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
 JAXOPS_INLINE Index byte_width(DType dtype) {
-  return dtype == DType::kF32 ? 4 : dtype == DType::kBool ? 1 : 2;
+  return dtype <= DType::kS32 ? 4 : dtype <= DType::kBF16 ? 2 : 1;
 }
 
 // The address of an element whose type is known at run time. Null for an operand left out.

@@ -1,5 +1,7 @@
 #include "ffi/cpu/gemm.h"
 
+#include "ffi/cpu/micro_kernel.h"
+
 namespace jaxops::JAXOPS_VARIANT {
 namespace {
 
@@ -14,15 +16,7 @@ void micro_kernel(const float* a, Index a_stride, const float* b, Index b_stride
   JAXOPS_EACH(r, kRows) {
     JAXOPS_EACH(v, kVectors) sums[r][v] = mode == Mode::kResume ? load(out[r] + v * kLanes) : Vec{};
   }
-#pragma GCC unroll 4
-  for (Index k = 0; k < depth; ++k, b += b_stride) {
-    Vec right[kVectors];
-    JAXOPS_EACH(v, kVectors) right[v] = load(b + v * kLanes);
-    JAXOPS_EACH(r, kRows) {
-      const Vec left = splat(kTransposed ? a[k * a_stride + r] : a[r * a_stride + k]);
-      JAXOPS_EACH(v, kVectors) sums[r][v] += left * right[v];
-    }
-  }
+  add_products<kTransposed>(sums, a, a_stride, b, b_stride, depth);
   JAXOPS_EACH(r, kRows) {
     JAXOPS_EACH(v, kVectors) {
       float* address = out[r] + v * kLanes;

@@ -20,9 +20,9 @@ JAXOPS_INLINE void polynomial(const float (&coefficients)[kTerms], const Vec (&x
   }
 }
 
-// 2^x for x <= 0, within 3e-7 relative. Exactly 0 below -126.5, so for -inf too.
+// 2^x for x < 127, within 3e-7 relative. Exactly 0 below -126.5, so for -inf too.
 template <int N>
-JAXOPS_INLINE void exp2_negative(Vec (&x)[N]) {
+JAXOPS_INLINE void power_of_two(Vec (&x)[N]) {
   // Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits with the exponent's bias.
   constexpr float kRounder = 0x1.8p23f + 127.0f;
   // The minimax fit of 2^f on [-1/2, 1/2] that is exact at 0.
@@ -40,7 +40,7 @@ JAXOPS_INLINE void exp2_negative(Vec (&x)[N]) {
 template <int N>
 JAXOPS_INLINE void exp_negative(Vec (&x)[N]) {
   JAXOPS_EACH(i, N) x[i] *= 1.44269504f;
-  exp2_negative(x);
+  power_of_two(x);
 }
 
 JAXOPS_INLINE Vec exp_negative(Vec x) {
@@ -56,7 +56,7 @@ template <int N>
 JAXOPS_INLINE void normal_tail(const Vec (&x)[N], Vec (&tail)[N]) {
   constexpr NormalTailFit kFit;
   polynomial(kFit.coefficients, x, tail);
-  exp2_negative(tail);
+  power_of_two(tail);
 }
 
 JAXOPS_INLINE Vec sigmoid(Vec x) {

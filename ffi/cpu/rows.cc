@@ -1,5 +1,6 @@
 #include "ffi/cpu/rows.h"
 
+#include "ffi/cpu/fp8.h"
 #include "ffi/cpu/math.h"
 
 namespace jaxops::JAXOPS_VARIANT {
@@ -9,6 +10,7 @@ template <DType kType>
 JAXOPS_INLINE Vec load_as(const char* address) {
   if constexpr (kType == DType::kF16) return from_f16(load<Halves>(address));
   if constexpr (kType == DType::kBF16) return from_bf16(load<Halves>(address));
+  if constexpr (kType == DType::kE4M3) return from_e4m3(load<Codes>(address));
   return load(address);
 }
 
@@ -16,6 +18,7 @@ template <DType kType>
 JAXOPS_INLINE void store_as(char* address, Vec v) {
   if constexpr (kType == DType::kF16) store(address, to_f16(v));
   if constexpr (kType == DType::kBF16) store(address, to_bf16(v));
+  if constexpr (kType == DType::kE4M3) store(address, to_e4m3(v));
   if constexpr (kType == DType::kF32) store(address, v);
 }
 
@@ -40,6 +43,7 @@ template <DType kFrom>
 void convert(const char* from, Index n, Pointer to) {
   if (to.dtype == DType::kF32) return convert<kFrom, DType::kF32>(from, n, to.bytes);
   if (to.dtype == DType::kF16) return convert<kFrom, DType::kF16>(from, n, to.bytes);
+  if (to.dtype == DType::kE4M3) return convert<kFrom, DType::kE4M3>(from, n, to.bytes);
   convert<kFrom, DType::kBF16>(from, n, to.bytes);
 }
 
@@ -85,6 +89,8 @@ void copy(Pointer from, Index n, Pointer to) {
     convert<DType::kF32>(from.bytes, n, to);
   } else if (from.dtype == DType::kF16) {
     convert<DType::kF16>(from.bytes, n, to);
+  } else if (from.dtype == DType::kE4M3) {
+    convert<DType::kE4M3>(from.bytes, n, to);
   } else {
     convert<DType::kBF16>(from.bytes, n, to);
   }

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "ffi/gpu/vendor.h"
+#include "ffi/gpu/fp8.h"
 
 namespace jaxops::gpu {
 
@@ -36,9 +36,7 @@ JAXOPS_DEVICE float widen(uint32_t word, int i) {
   } else if constexpr (std::is_same_v<T, BF16>) {
     return bit_cast<float>(i ? word & 0xffff0000 : word << 16);
   } else if constexpr (std::is_same_v<T, E4M3>) {
-    // As an f16 with the same exponent and mantissa bits, it is 2^8 times too small.
-    const uint32_t byte = word >> 8 * i, size = byte & 0x7f;
-    return 256.0f * widen_f16((byte & 0x80) << 8 | (size == 0x7f ? 0x7e00 : size << 7));
+    return widen_f16(static_cast<uint16_t>(widen_e4m3(word, i % 2) >> 16 * (i / 2)));
   } else {
     return bit_cast<float>(word);
   }
@@ -51,6 +49,8 @@ JAXOPS_DEVICE uint32_t narrow(const float* x) {
     return pack_f16(x[0], x[1]);
   } else if constexpr (std::is_same_v<T, BF16>) {
     return pack_bf16(x[0], x[1]);
+  } else if constexpr (std::is_same_v<T, E4M3>) {
+    return to_e4m3(x[0], x[1]) | to_e4m3(x[2], x[3]) << 16;
   } else {
     static_assert(sizeof(T) == 4);
     return bit_cast<uint32_t>(x[0]);
@@ -112,7 +112,8 @@ struct Chunk {
       }
       return;
     }
-    using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, uint16_t>;
+    using Narrow = std::conditional_t<sizeof(T) == 2, uint16_t, uint8_t>;
+    using Bits = std::conditional_t<sizeof(T) == 4, uint32_t, Narrow>;
     JAXOPS_EACH(i, N) {
       const Bits bits = words[i / kPerWord<T>] >> i % kPerWord<T> * 8 * sizeof(T);
       if (i < count) reinterpret_cast<Bits*>(data)[i] = bits;
@@ -172,6 +173,19 @@ JAXOPS_DEVICE void store(Pointer to, int count, const Floats<N>& x) {
   const Halves halves =
       to.dtype == DType::kF16 ? Halves::of(x) : bit_cast<Halves>(Chunk<BF16, N>::of(x));
   halves.store(typed<F16>(to), count);
+}
+
+// The same two for operands that may also be FP8.
+template <int N>
+JAXOPS_DEVICE Floats<N> load_any(Pointer from, int count) {
+  if (from.dtype != DType::kE4M3) return load<N>(from, count);
+  return Chunk<E4M3, N>::load(typed<E4M3>(from), count).floats();
+}
+
+template <int N>
+JAXOPS_DEVICE void store_any(Pointer to, int count, const Floats<N>& x) {
+  if (to.dtype != DType::kE4M3) return store(to, count, x);
+  Chunk<E4M3, N>::of(x).store(typed<E4M3>(to), count);
 }
 
 // Adds an operand, unless it was left out.

@@ -10,9 +10,14 @@ void throw_if_failed(JAXOPS_GPU(Error_t) error) {
 
 Context::Context(void* stream, Bytes workspace, bool allow_tf32)
     : stream_(stream), workspace_(workspace), allow_tf32_(allow_tf32) {
-  int device;
-  throw_if_failed(JAXOPS_GPU(GetDevice)(&device));
-  throw_if_failed(JAXOPS_GPU(DeviceGetAttribute)(&warp_size_, kWarpSizeAttribute, device));
+  throw_if_failed(JAXOPS_GPU(GetDevice)(&device_));
+  throw_if_failed(JAXOPS_GPU(DeviceGetAttribute)(&warp_size_, kWarpSizeAttribute, device_));
+}
+
+int Context::processors() const {
+  int count;
+  throw_if_failed(JAXOPS_GPU(DeviceGetAttribute)(&count, kProcessorCountAttribute, device_));
+  return count;
 }
 
 void Context::zero(Bytes bytes) const {

@@ -15,6 +15,7 @@ class Context {
 
   void* stream() const { return stream_; }
   int warp_size() const { return warp_size_; }
+  int processors() const;
   bool allow_tf32() const { return allow_tf32_; }
 
   void zero(Bytes bytes) const;
@@ -27,7 +28,7 @@ class Context {
  private:
   void* stream_;
   Bytes workspace_;
-  int warp_size_;
+  int device_, warp_size_;
   bool allow_tf32_;
 };
 

@@ -37,16 +37,21 @@ struct Streaming {
   static constexpr int kBlocks = 4;
 };
 
-// Calls `body.at<T>(place)` for each chunk of `extent`, where T is the element type of `like`.
+// Calls `body.at<T>(place)` for each chunk of `extent`.
+template <class T, class Body>
+void for_each_chunk_of(const Context& context, Extent extent, const Body& body) {
+  using Kernel = ChunkKernel<T, Body>;
+  const Index chunks = ceil_div(extent.channels, kPerChunk<T>);
+  const Index total = extent.items * extent.rows * extent.columns * chunks;
+  launch(context, Kernel{body, extent.rows, extent.columns, chunks, total, extent.channels},
+         ceil_div(total, Kernel::kThreads), Kernel::kThreads);
+}
+
+// The same, where T is the element type of `like`.
 template <class Body>
 void for_each_chunk(const Context& context, const Tensor& like, Extent extent, const Body& body) {
-  with_element(like, [&](auto element) {
-    using Kernel = ChunkKernel<decltype(element), Body>;
-    const Index chunks = ceil_div(extent.channels, kPerChunk<decltype(element)>);
-    const Index total = extent.items * extent.rows * extent.columns * chunks;
-    launch(context, Kernel{body, extent.rows, extent.columns, chunks, total, extent.channels},
-           ceil_div(total, Kernel::kThreads), Kernel::kThreads);
-  });
+  with_element(like,
+               [&](auto element) { for_each_chunk_of<decltype(element)>(context, extent, body); });
 }
 
 // Copies each item's `width` elements, converting them if the types differ.

@@ -36,10 +36,15 @@ struct SumLayout {
   static JAXOPS_DEVICE int first_column() { return mate() * kRun; }
   static JAXOPS_DEVICE int offset(int c) { return c / kRun * kMates * kRun + c % kRun; }
 
+  // The inverse of `column`: which mate holds one, and as which of its own.
+  static JAXOPS_DEVICE int owner(int column) { return column / kRun % kMates; }
+  static JAXOPS_DEVICE int index(int column) {
+    return column / kRun / kMates * kRun + column % kRun;
+  }
+
   // A column of one of this lane's rows, from the mate that holds it.
   static JAXOPS_DEVICE float fetch(const float (&held)[kColumns], int column) {
-    const int owner = lane() + (column / kRun % kMates - mate()) * kMateStride;
-    return shuffle(held[column / kRun / kMates * kRun + column % kRun], owner);
+    return shuffle(held[index(column)], lane() + (owner(column) - mate()) * kMateStride);
   }
 
   template <class Combine>

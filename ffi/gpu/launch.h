@@ -17,7 +17,7 @@ void throw_if_failed(JAXOPS_GPU(Error_t) error);
 
 template <class Kernel>
 JAXOPS_KERNEL(Kernel::kThreads, Kernel::kBlocks)
-void entry(JAXOPS_PARAMETER Kernel kernel, Index first) { kernel(first + block()); }
+void entry(JAXOPS_PARAMETER Kernel kernel, Index first) { in_place(kernel)(first + block()); }
 
 // Runs any number of blocks, in as many launches as that takes.
 template <class Kernel>

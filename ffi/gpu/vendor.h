@@ -5,14 +5,17 @@
 //   kIsNvidia              The same for all architectures of a build, and so for the host.
 //   JAXOPS_MMA, JAXOPS_MFMA, JAXOPS_WMMA11 or JAXOPS_WMMA12
 //                          The matrix instructions of the target, if it has any; and JAXOPS_E4M3
-//                          if they take FP8. A function wraps each, on raw 32-bit words.
+//                          if they take FP8, which `pack_e4m3` then rounds to. A function wraps
+//                          each, on raw 32-bit words.
 //   JAXOPS_GPU(name)       The runtime's function, type or constant: cudaName or hipName.
 //   launch_kernel          Queues a kernel with up to `kSharedBytes` of dynamic shared memory.
+//   in_place               A kernel's first parameter, where the launch has put it.
 //   thread, threads, block, shared_memory
 //   sync_block, sync_warp  Barriers that also order accesses to shared memory.
 //   shuffle, ballot        Every lane of the warp must call them.
-//   atomic_add
-//   fence_schedule, opaque Keep a compiler that would run out of registers from loading ahead,
+//   uniform                Tells the compiler that all lanes have the same value, to spare
+//   registers. atomic_add fence_schedule, opaque Keep a compiler that would run out of registers
+//   from loading ahead,
 //                          and from hoisting what follows from a warp-wide value out of a loop.
 //   Words<N, alignment>    What the compiler loads and stores with as few instructions as it can.
 //   store_global           Stores four words at an aligned address, with one instruction.

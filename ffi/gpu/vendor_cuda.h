@@ -28,6 +28,7 @@ namespace jaxops::gpu {
 constexpr int kWarp = 32;
 constexpr bool kIsNvidia = true;
 constexpr auto kWarpSizeAttribute = cudaDevAttrWarpSize;
+constexpr auto kProcessorCountAttribute = cudaDevAttrMultiProcessorCount;
 constexpr Index kMostBlocks = INT32_MAX;
 
 template <class Kernel>
@@ -43,6 +44,11 @@ cudaError_t launch_kernel(void (*entry)(Kernel, Index), void** arguments, int bl
   return cudaLaunchKernel(function, blocks, threads, arguments, shared_bytes, stream);
 }
 
+template <class Kernel>
+JAXOPS_DEVICE const Kernel& in_place(const Kernel& parameter) {
+  return parameter;
+}
+
 JAXOPS_DEVICE int thread() { return threadIdx.x; }
 JAXOPS_DEVICE int threads() { return blockDim.x; }
 JAXOPS_DEVICE Index block() { return blockIdx.x; }
@@ -54,6 +60,7 @@ JAXOPS_DEVICE char* shared_memory() {
 JAXOPS_DEVICE void sync_block() { __syncthreads(); }
 JAXOPS_DEVICE void sync_warp() { __syncwarp(); }
 JAXOPS_DEVICE float shuffle(float x, int from) { return __shfl_sync(~0u, x, from); }
+JAXOPS_DEVICE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 JAXOPS_DEVICE uint64_t ballot(bool x) { return __ballot_sync(~0u, x); }
 JAXOPS_DEVICE int count_bits(uint64_t x) { return __popcll(x); }
 JAXOPS_DEVICE void atomic_add(float* sum, float x) { atomicAdd(sum, x); }
@@ -107,6 +114,18 @@ JAXOPS_DEVICE uint32_t pack_bf16(float low, float high) {
   const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
   return pair.x | static_cast<uint32_t>(pair.y) << 16;
 }
+
+JAXOPS_DEVICE uint32_t multiply_f16_pairs(uint32_t a, uint32_t b) {
+  asm("mul.rn.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+#ifdef JAXOPS_E4M3
+JAXOPS_DEVICE uint32_t pack_e4m3(float low, float high) {
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+#endif
 
 JAXOPS_DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

@@ -28,6 +28,7 @@ constexpr int kWarp = 32;
 #endif
 constexpr bool kIsNvidia = false;
 constexpr auto kWarpSizeAttribute = hipDeviceAttributeWarpSize;
+constexpr auto kProcessorCountAttribute = hipDeviceAttributeMultiprocessorCount;
 constexpr Index kMostBlocks = UINT32_MAX / 1024;  // A grid has fewer than 2^32 threads.
 
 template <class Kernel>
@@ -35,6 +36,12 @@ hipError_t launch_kernel(void (*entry)(Kernel, Index), void** arguments, int blo
                          int shared_bytes, hipStream_t stream) {
   return hipLaunchKernel(reinterpret_cast<const void*>(entry), blocks, threads, arguments,
                          shared_bytes, stream);
+}
+
+// Clang would copy a parameter that is read in very many places to each thread's local memory.
+template <class Kernel>
+JAXOPS_DEVICE const Kernel& in_place(const Kernel&) {
+  return *(const Kernel*)__builtin_amdgcn_kernarg_segment_ptr();
 }
 
 JAXOPS_DEVICE int thread() { return __builtin_amdgcn_workitem_id_x(); }
@@ -58,6 +65,7 @@ JAXOPS_DEVICE void sync_warp() {
 JAXOPS_DEVICE float shuffle(float x, int from) {
   return bit_cast<float>(__builtin_amdgcn_ds_bpermute(4 * from, bit_cast<int>(x)));
 }
+JAXOPS_DEVICE int uniform(int x) { return __builtin_amdgcn_readfirstlane(x); }
 JAXOPS_DEVICE int count_bits(uint64_t x) { return __builtin_popcountll(x); }
 JAXOPS_DEVICE uint64_t ballot(bool x) {
 #ifdef __GFX9__
@@ -107,6 +115,15 @@ JAXOPS_DEVICE uint32_t pack_f16(float low, float high) {
 JAXOPS_DEVICE uint32_t pack_bf16(float low, float high) {
   return round_to_bf16(low) | round_to_bf16(high) << 16;
 }
+
+JAXOPS_DEVICE uint32_t multiply_f16_pairs(uint32_t a, uint32_t b) {
+  return bit_cast<uint32_t>(bit_cast<Vector<_Float16, 2>>(a) * bit_cast<Vector<_Float16, 2>>(b));
+}
+#ifdef JAXOPS_E4M3
+JAXOPS_DEVICE uint32_t pack_e4m3(float low, float high) {
+  return __builtin_amdgcn_cvt_pk_fp8_f32(low, high, 0, false) & 0xffff;
+}
+#endif
 
 JAXOPS_DEVICE float fast_exp2(float x) { return __builtin_amdgcn_exp2f(x); }
 JAXOPS_DEVICE float fast_reciprocal(float x) { return __builtin_amdgcn_rcpf(x); }

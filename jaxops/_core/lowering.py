@@ -4,7 +4,6 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import zip_longest
 from typing import Any
 
 import jax
@@ -25,23 +24,27 @@ def lower(
     kernel = plan.op.name + "_backward" * backward
     platform = platform or "/".join(ctx.platforms or ctx.module_context.platforms)
     kind = library.LIBRARIES[platform].kind if platform in library.LIBRARIES else ""
+    preference = plan.preference(kind, ctx.avals_in)
     if (
         plan.role == "tangent"
-        or plan.prefers_reference(kind, ctx.avals_in)
+        or preference
         or not library.has_kernel(kernel, platform, required=plan.strict)
         # XLA may refuse to record a call that launches nothing.
         or (kind == "gpu" and not any(aval.size for aval in ctx.avals_out))
     ):
-        plan = replace(plan, narrows=kind == "gpu" and plan.role == "forward")
+        if plan.role == "forward":
+            # An op with a `factor_dtype` rounds its own factors.
+            on_gpu = kind == "gpu" and not plan.op.factor_dtype
+            plan = replace(plan, on_gpu=on_gpu, instead=preference.instead if preference else None)
         return mlir.lower_fun(plan.reference)(ctx, *values)
 
     placement = Placement(ctx.avals_in, plan.rank)
     if placement.mesh.explicit_axes:
         return mlir.lower_fun(partial(_on_each_shard, primitive, plan, placement))(ctx, *values)
-    if kind == "gpu" and not plan.narrows:
+    if kind == "gpu" and not plan.on_gpu:
         return mlir.lower_fun(partial(_with_gpu_buffers, primitive, plan))(ctx, *values)
 
-    results = [plan.names[i] for i in plan.wrt] if backward else ["out"]
+    results = [plan.names[i] for i in plan.wrt] if backward else [o.name for o in plan.outputs]
     attributes = {
         "operands": ",".join(plan.names + ("cotangent",) * backward),
         "results": ",".join(results + ["workspace"] * bool(plan.workspace)),
@@ -67,12 +70,8 @@ def _with_gpu_buffers(primitive: Primitive, plan: Plan, *operands: Array) -> lis
     """A GPU kernel takes its factors in one dtype, and allocates nothing."""
     size = plan.op.gpu_workspace
     workspace = size(plan.role, **plan.arguments(operands)) if size else 0
-    plan = replace(plan, strict=True, narrows=True, workspace=workspace)
-    narrowed = [
-        x.astype(operands[0].dtype) if name in plan.op.factors else x
-        for name, x in zip_longest(plan.names, operands)
-    ]
-    results = primitive.bind(*narrowed, plan=plan)
+    plan = replace(plan, strict=True, on_gpu=True, workspace=workspace)
+    results = primitive.bind(*plan.narrowed(operands), plan=plan)
     return results[:-1] if workspace else results
 
 

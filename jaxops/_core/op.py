@@ -12,7 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxops._core import primitives
 from jaxops._core.placement import align
-from jaxops._core.plan import Composition, Declaration, Plan, Preference, substitute
+from jaxops._core.plan import Composition, Declaration, Output, Plan, Preference, substitute
 from jaxops._core.selection import Implementation, default_implementation, resolve
 from jaxops._core.signature import FLOAT_NAMES, Spec, describe, match
 
@@ -27,35 +27,40 @@ def define_op(
     name: str,
     *,
     inputs: Mapping[str, str],
-    output: str,
-    reference: Callable[..., Array],
+    output: str | Mapping[str, str],
+    reference: Callable[..., Any],
     derive: Callable[..., Mapping[str, int]] | None = None,
     optional: tuple[str, ...] = (),
-    masks: tuple[str, ...] = (),
+    dtypes: Mapping[str, tuple[str, ...]] | None = None,
+    result_dtypes: Callable[..., Mapping[str, Any]] | None = None,
     same_dtype: tuple[str, ...] = (),
     has_backward: bool = False,
     prefer_reference: Mapping[str, Preference] | None = None,
     factors: tuple[str, ...] = (),
+    factor_dtype: Callable[..., Any] | None = None,
     gpu_workspace: Callable[..., int] | None = None,
     composition: Composition | None = None,
-) -> Callable[..., Array]:
+) -> Callable[..., Any]:
     """Declares an op, and returns `call(*arrays, implementation, **options)`.
 
     Args:
       name: Also the name of its kernel, where a library has one.
       inputs: Each array's axes, as a `Spec`. The first gives the output its batch and dtype.
-      output: The output's axes.
-      reference: Computes one item, with no batch axes. It takes arrays and options by name. Arrays
-        come as f32, or f64 if any is; one left out is `None`.
+      output: The output's axes, or those of each by name. Several are returned as a tuple.
+      reference: Computes one item, with no batch axes. It takes arrays and options by name. Floats
+        come as f32, or f64 if any is; an array left out is `None`.
       derive: Takes the axis sizes and the options. Returns the sizes of the axes that follow from
         them, and raises `ValueError` for what the signature cannot express.
       optional: The inputs that may be `None`.
-      masks: The inputs that are boolean. All others are floating-point.
+      dtypes: The names of the dtypes that an input may have, where those are not the usual floats.
+      result_dtypes: Takes the inputs' types and the options by name. Returns the dtype of each
+        output that this call makes, by name.
       same_dtype: Inputs that must have one dtype.
       has_backward: Whether a kernel `<name>_backward` gives the gradients.
       prefer_reference: Why the default on a "cpu" or "gpu" is the reference, and not the kernel.
       factors: Inputs that a GPU rounds to the first one's dtype, for its matrix cores. Where the
         default there is the reference, that gets them so too, and should use `in_dtype_of_weight`.
+      factor_dtype: Chooses another dtype for those, from the inputs' types and the options.
       gpu_workspace: The floats per item that a GPU kernel needs besides its results. It takes the
         role, "forward" or "backward", and then the inputs' types and the options by name.
       composition: The op as smaller ones, for its derivatives and past its kernel's limits.
@@ -65,30 +70,33 @@ def define_op(
     if name in _REGISTRY:
         raise ValueError(f"An op named {name!r} exists already.")
     specs = {key: Spec.parse(text) for key, text in inputs.items()}
+    outputs = {"out": output} if isinstance(output, str) else output
     op = _REGISTRY[name] = Declaration(
         name,
         specs,
-        Spec.parse(output),
+        {key: Spec.parse(text) for key, text in outputs.items()},
         reference,
         derive,
         optional,
-        masks,
+        dtypes or {},
+        result_dtypes,
         same_dtype,
         has_backward,
         prefer_reference or {},
         factors,
+        factor_dtype,
         gpu_workspace,
         composition,
     )
 
     # Compiled, so that an eager call neither repeats the checks nor copies weights to reshape them.
-    def apply(arrays: tuple, options: tuple, implementation: Implementation) -> Array:
+    def apply(arrays: tuple, options: tuple, implementation: Implementation) -> Any:
         return _apply(op, dict(zip(specs, arrays, strict=True)), options, implementation)
 
     apply.__name__ = name
     compiled = jax.jit(apply, static_argnums=(1, 2), inline=True)
 
-    def call(*arrays: Any, implementation: Implementation, **options: Any) -> Array:
+    def call(*arrays: Any, implementation: Implementation, **options: Any) -> Any:
         checked = tuple(map(partial(_as_operand, op), specs, arrays))
         return compiled(checked, tuple(options.items()), resolve(implementation))
 
@@ -98,14 +106,14 @@ def define_op(
 def _as_operand(op: Declaration, name: str, value: Any) -> Any:
     if value is None and name in op.optional:
         return None
-    value = as_array(op.name, name, value)
-    dtype = str(value.dtype)
-    if name in op.masks and dtype != "bool":
-        raise TypeError(f"{op.name}: `{name}` must be bool, got {dtype}.")
-    if name not in op.masks and dtype not in FLOAT_NAMES:
-        raise TypeError(
-            f"{op.name}: `{name}` must be one of {', '.join(FLOAT_NAMES)}; got {dtype}."
-        )
+    return as_typed(op.name, name, value, op.dtypes.get(name, FLOAT_NAMES))
+
+
+def as_typed(op: str, name: str, value: Any, dtypes: tuple[str, ...]) -> Any:
+    value = as_array(op, name, value)
+    if str(value.dtype) not in dtypes:
+        choice = "one of " * (len(dtypes) > 1) + ", ".join(dtypes)
+        raise TypeError(f"{op}: `{name}` must be {choice}; got {value.dtype}.")
     return value
 
 
@@ -118,47 +126,61 @@ def as_array(op: str, name: str, value: Any) -> Any:
     return value
 
 
-def _apply(
-    op: Declaration, given: Mapping[str, Any], options: tuple, implementation: Implementation
-) -> Array:
-    arrays = {name: x for name, x in given.items() if x is not None}
+def _plan(op: Declaration, arrays: Mapping[str, Any], options: tuple, strict: bool) -> Plan:
     batch, sizes = match(op.name, op.inputs, arrays)
-    if len({arrays[name].dtype for name in op.same_dtype}) > 1:
-        got = ", ".join(f"`{name}` is {describe(arrays[name])}" for name in op.same_dtype)
+    alike = [name for name in op.same_dtype if name in arrays]
+    if len({arrays[name].dtype for name in alike}) > 1:
+        got = ", ".join(f"`{name}` is {describe(arrays[name])}" for name in alike)
         raise TypeError(f"{op.name}: these must have one dtype, but {got}.")
     if op.derive:
         try:
             sizes |= op.derive(sizes, **dict(options))
         except ValueError as error:
             raise ValueError(f"{op.name}: {error}") from None
-
-    strict = implementation == "native"
+    dtypes: Mapping[str, Any] = dict.fromkeys(op.outputs, next(iter(arrays.values())).dtype)
+    if op.result_dtypes:
+        dtypes = op.result_dtypes(**arrays, **dict(options))
+    outputs = tuple(
+        Output(name, op.outputs[name].shape(sizes), jnp.dtype(dtype))
+        for name, dtype in dtypes.items()
+    )
     precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-    plan = Plan(op, tuple(arrays), options, op.output.shape(sizes), len(batch), strict, precision)
+    return Plan(op, tuple(arrays), options, outputs, len(batch), strict, precision)
+
+
+def _apply(
+    op: Declaration, given: Mapping[str, Any], options: tuple, implementation: Implementation
+) -> Any:
+    arrays = {name: x for name, x in given.items() if x is not None}
+    plan = _plan(op, arrays, options, implementation == "native")
     doubles = [name for name, x in arrays.items() if x.dtype == jnp.float64]
-    if doubles and strict:
+    if doubles and plan.strict:
         raise TypeError(
             f"{op.name}: the native kernel takes float32, float16 and bfloat16, but "
             f"`{doubles[0]}` is float64. Cast it, or leave `implementation` unset."
         )
+    is_plain = bool(doubles) or implementation == "reference"
 
-    def whole(*values: Array | None) -> Array:
+    def whole(*values: Array | None) -> Any:
         operands = [
-            jnp.expand_dims(x, range(len(batch) + len(spec.axes) - x.ndim))
+            jnp.expand_dims(x, range(plan.rank + len(spec.axes) - x.ndim))
             for spec, x in zip(op.inputs.values(), values, strict=True)
             if x is not None
         ]
-        if doubles or implementation == "reference":
-            return plan.reference(*align(operands, plan.rank))[0]
-        return primitives.bind(plan, operands)[0]
+        results = (
+            plan.reference(*align(operands, plan.rank))
+            if is_plain
+            else primitives.bind(plan, operands)
+        )
+        return results[0] if len(results) == 1 else tuple(results)
 
-    if doubles or implementation == "reference" or op.composition is None:
+    if is_plain or op.composition is None:
         return whole(*given.values())
 
     def in_parts(*values: Array | None) -> Array:
         assert op.composition
         # A derivative may be traced later, outside the caller's contexts.
-        with jax.default_matmul_precision(precision), default_implementation(implementation):
+        with jax.default_matmul_precision(plan.precision), default_implementation(implementation):
             return op.composition.function(*values, **dict(options))
 
     if op.composition.beyond_kernel(**arrays, **dict(options)):

@@ -6,6 +6,7 @@ each of the batch's size or 1. So `vmap` over any arguments adds one axis and co
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any, Literal
 
 import jax
@@ -19,10 +20,15 @@ from jaxops._core.signature import Shape, Spec
 
 @dataclass(frozen=True)
 class Preference:
-    """Why the default is the reference: always, or `when(**input_types, **options)`."""
+    """Why the default is not the kernel: always, or `when(**input_types, **options)`.
+
+    It is then the reference, unless `instead` computes an item from smaller ops. That takes what
+    the reference does, but with the arrays in their own dtypes.
+    """
 
     reason: str
     when: Callable[..., bool] | None = None
+    instead: Callable[..., Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -43,17 +49,26 @@ class Declaration:
 
     name: str
     inputs: Mapping[str, Spec]
-    output: Spec
-    reference: Callable[..., Array]
+    outputs: Mapping[str, Spec]
+    reference: Callable[..., Any]
     derive: Callable[..., Mapping[str, int]] | None
     optional: tuple[str, ...]
-    masks: tuple[str, ...]
+    dtypes: Mapping[str, tuple[str, ...]]
+    result_dtypes: Callable[..., Mapping[str, Any]] | None
     same_dtype: tuple[str, ...]
     has_backward: bool
     prefer_reference: Mapping[str, Preference]
     factors: tuple[str, ...]
+    factor_dtype: Callable[..., Any] | None
     gpu_workspace: Callable[..., int] | None
     composition: Composition | None
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    item_shape: Shape  # After the batch axes.
+    dtype: Any
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,20 +79,21 @@ class Plan:
       role: "forward" takes the inputs. "tangent" takes them and tangents for `wrt`, and is linear
         in those. "backward" takes the inputs and a cotangent, and gives gradients for `wrt`.
       names: The inputs that are present.
-      item_shape: The output's shape after the batch axes.
+      outputs: The outputs that are made.
       rank: The number of batch axes; the first `mapped` of them come from `vmap`.
       strict: Whether a missing kernel is an error.
       precision: JAX's matmul precision where the op was called. Lowering happens elsewhere.
       summed: For each gradient of "backward", the batch axes that it is summed over. Only a
         weight's gradient has any, and it is always f32.
-      narrows: Whether the op's `factors` take the first input's dtype. Set in lowering for a GPU.
+      on_gpu: Whether the op's `factors` are narrowed, as a GPU takes them. Set in lowering.
       workspace: The floats per item of one more result, for a GPU kernel's own use. Likewise.
+      instead: What a `Preference` has put in the reference's place. Likewise.
     """
 
     op: Declaration
     names: tuple[str, ...]
     options: tuple[tuple[str, Any], ...]
-    item_shape: Shape
+    outputs: tuple[Output, ...]
     rank: int
     strict: bool
     precision: str | None
@@ -85,8 +101,9 @@ class Plan:
     mapped: int = 0
     wrt: tuple[int, ...] = ()
     summed: tuple[tuple[bool, ...], ...] = ()
-    narrows: bool = False
+    on_gpu: bool = False
     workspace: int = 0
+    instead: Callable[..., Any] | None = None
 
     def __repr__(self) -> str:
         words = [*self.names, *(f"{key}={value}" for key, value in self.options)]
@@ -99,11 +116,19 @@ class Plan:
         """The inputs and options by name."""
         return dict(zip(self.names, operands, strict=False)) | dict(self.options)
 
-    def prefers_reference(self, kind: str, operands: Sequence[Any]) -> bool:
+    def preference(self, kind: str, operands: Sequence[Any]) -> Preference | None:
+        """The one that holds for this call on a "cpu" or "gpu", if any does."""
         preference = None if self.strict else self.op.prefer_reference.get(kind)
-        if preference is None:
-            return False
-        return preference.when is None or preference.when(**self.arguments(operands))
+        if preference and preference.when and not preference.when(**self.arguments(operands)):
+            return None
+        return preference
+
+    def narrowed(self, operands: Sequence[Array]) -> list[Array]:
+        """The operands, with the op's `factors` in the dtype that a GPU multiplies."""
+        choose = self.op.factor_dtype
+        dtype = choose(**self.arguments(operands)) if choose else operands[0].dtype
+        pairs = zip_longest(self.names, operands)
+        return [x.astype(dtype) if name in self.op.factors else x for name, x in pairs]
 
     def batch(self, operands: Sequence[Any]) -> Shape:
         return jnp.broadcast_shapes(*(x.shape[: self.rank] for x in operands))
@@ -112,7 +137,8 @@ class Plan:
         batch = self.batch(operands)
         workspace = [jax.ShapeDtypeStruct((*batch, self.workspace), "f4")] * bool(self.workspace)
         if self.role != "backward":
-            return [jax.ShapeDtypeStruct(batch + self.item_shape, operands[0].dtype), *workspace]
+            outputs = [jax.ShapeDtypeStruct(batch + o.item_shape, o.dtype) for o in self.outputs]
+            return outputs + workspace
         return [
             jax.ShapeDtypeStruct(
                 tuple(1 if s else size for s, size in zip(summed, batch, strict=True))
@@ -131,20 +157,20 @@ class Plan:
         count = len(self.names)
         inputs = operands[:count]
         if self.role == "forward":
-            return [_over_batch(self._item, self.rank, inputs)]
+            return _over_batch(self._item, self.rank, inputs)
         if self.role == "tangent":
 
-            def tangent(*xs: Array) -> Array:
+            def tangent(*xs: Array) -> list[Array]:
                 primals = tuple(xs[i] for i in self.wrt)
                 return jax.jvp(substitute(self._item, xs[:count], self.wrt), primals, xs[count:])[1]
 
-            return [_over_batch(tangent, self.rank, operands)]
+            return _over_batch(tangent, self.rank, operands)
 
-        shape = self.batch(operands) + self.item_shape
+        shape = self.batch(operands) + self.outputs[0].item_shape
         cotangent = expand(operands[count], shape, operands, self.rank)
 
         def forward(*xs: Array) -> Array:
-            out = _over_batch(self._item, self.rank, xs)
+            (out,) = _over_batch(self._item, self.rank, xs)
             return expand(out, cotangent.shape, operands, self.rank)
 
         primals = [
@@ -153,14 +179,17 @@ class Plan:
         ]
         return list(jax.vjp(substitute(forward, inputs, self.wrt), *primals)[1](cotangent))
 
-    def _item(self, *inputs: Array) -> Array:
-        floats = [x.dtype for x in inputs if x.dtype != bool]
-        wide = jnp.float64 if jnp.float64 in floats else jnp.float32
+    def _item(self, *inputs: Array) -> list[Array]:
+        wide = jnp.float64 if any(x.dtype == jnp.float64 for x in inputs) else jnp.float32
         arguments: dict[str, Array | None] = dict.fromkeys(self.op.inputs)
-        for name, x in zip(self.names, inputs, strict=True):
-            dtype = inputs[0].dtype if self.narrows and name in self.op.factors else wide
-            arguments[name] = x if x.dtype == bool else x.astype(dtype)
-        return self.op.reference(**arguments, **dict(self.options)).astype(inputs[0].dtype)
+        given = self.narrowed(inputs) if self.on_gpu else inputs
+        for name, x in zip(self.names, given, strict=True):
+            stays = self.instead or (self.on_gpu and name in self.op.factors)
+            is_float = jnp.issubdtype(x.dtype, jnp.floating)
+            arguments[name] = x.astype(wide) if is_float and not stays else x
+        results = (self.instead or self.op.reference)(**arguments, **dict(self.options))
+        pairs = zip(jax.tree.leaves(results), self.outputs, strict=True)
+        return [x.astype(output.dtype) for x, output in pairs]
 
 
 def substitute(function: Callable, arguments: Sequence, positions: Sequence[int]) -> Callable:
@@ -173,7 +202,7 @@ def substitute(function: Callable, arguments: Sequence, positions: Sequence[int]
     return partial
 
 
-def _over_batch(function: Callable[..., Array], rank: int, operands: Sequence[Array]) -> Array:
+def _over_batch(function: Callable, rank: int, operands: Sequence[Array]) -> list[Array]:
     placement = Placement([jax.typeof(x) for x in operands], rank)
     if not any(placement.entries):
         return _over_axes(function, rank, operands)
@@ -185,13 +214,13 @@ def _over_batch(function: Callable[..., Array], rank: int, operands: Sequence[Ar
     )(*operands)
 
 
-def _over_axes(function: Callable[..., Array], rank: int, operands: Sequence[Array]) -> Array:
+def _over_axes(function: Callable, rank: int, operands: Sequence[Array]) -> list[Array]:
     if rank == 0:
         return function(*operands)
 
-    def inner(*xs: Array) -> Array:
+    def inner(*xs: Array) -> list[Array]:
         return _over_axes(function, rank - 1, xs)
 
     axes = [None if x.shape[0] == 1 else 0 for x in operands]
     xs = [x.squeeze(0) if x.shape[0] == 1 else x for x in operands]
-    return jax.vmap(inner, axes)(*xs) if 0 in axes else inner(*xs)[None]
+    return jax.vmap(inner, axes)(*xs) if 0 in axes else [y[None] for y in inner(*xs)]

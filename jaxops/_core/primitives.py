@@ -21,7 +21,7 @@ from jaxops._core import library, lowering
 from jaxops._core.placement import Placement, align
 from jaxops._core.plan import Plan, substitute
 
-_NONE = jax.dtypes.float0  # The type of a mask's tangent.
+_NONE = jax.dtypes.float0  # The type of a mask's or an integer's tangent.
 
 
 @cache

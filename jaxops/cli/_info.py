@@ -29,7 +29,9 @@ def _kernel(op: Declaration, backend: str) -> str:
     if preference and preference.when is None:
         return f"reference ({preference.reason})"
     text = "native, with a backward kernel" if op.has_backward else "native"
-    return f"{text} (reference {preference.reason})" if preference else text
+    if preference is None:
+        return text
+    return f"{text} ({'smaller ops' if preference.instead else 'reference'} {preference.reason})"
 
 
 def print_setup() -> None:

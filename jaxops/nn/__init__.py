@@ -10,11 +10,14 @@ from jaxops.nn._deformable import (
     valid_ratios,
 )
 from jaxops.nn._deformable_layers import DeformableDecoderLayer, DeformableEncoderLayer
+from jaxops.nn._window import PackedWindowBlock, WindowBlock
 
 __all__ = [
     "DeformableAttention",
     "DeformableDecoderLayer",
     "DeformableEncoderLayer",
+    "PackedWindowBlock",
+    "WindowBlock",
     "decoder_reference_points",
     "encoder_reference_points",
     "valid_ratios",

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxops._core import options
+from jaxops._core.pytree import pytree
 from jaxops._core.selection import Implementation, scope
 from jaxops.nn._deformable import DeformableAttention
 from jaxops.nn._layers import LayerNorm, Linear, Mlp, MultiHeadAttention
-from jaxops.nn._pytree import pytree
 from jaxops.ops._deformable import LevelShapes
 
 _EPS = 1e-5

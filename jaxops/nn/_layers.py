@@ -8,7 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxops import ops
 from jaxops._core import options
-from jaxops.nn._pytree import pytree, static
+from jaxops._core.pytree import pytree, static
 from jaxops.ops._math import Activation
 
 

@@ -4,12 +4,16 @@ from jaxops.ops._attention import attention, window_attention
 from jaxops.ops._conv import conv2d, patch_embed
 from jaxops.ops._deformable import deformable_attention
 from jaxops.ops._dense import linear, mlp
+from jaxops.ops._fp8 import to_fp8
 from jaxops.ops._fused_deformable import fused_deformable_attention
 from jaxops.ops._layout import add, max_pool2, upsample_add, window_partition, window_unpartition
 from jaxops.ops._norm import layer_norm, softmax
 from jaxops.ops._rope import rope
+from jaxops.ops._window.block import WindowWeights, pack_window_weights, window_block
+from jaxops.ops._window.stages import patch_expand, patch_merge, token_embed
 
 __all__ = [
+    "WindowWeights",
     "add",
     "attention",
     "conv2d",
@@ -19,11 +23,17 @@ __all__ = [
     "linear",
     "max_pool2",
     "mlp",
+    "pack_window_weights",
     "patch_embed",
+    "patch_expand",
+    "patch_merge",
     "rope",
     "softmax",
+    "to_fp8",
+    "token_embed",
     "upsample_add",
     "window_attention",
+    "window_block",
     "window_partition",
     "window_unpartition",
 ]

@@ -63,7 +63,7 @@ _attention = define_op(
     },
     output="*b q h dv",
     optional=("bias", "mask", "key_valid"),
-    masks=("mask", "key_valid"),
+    dtypes={"mask": ("bool",), "key_valid": ("bool",)},
     same_dtype=("q", "k", "v"),
     reference=_attention_reference,
     prefer_reference={

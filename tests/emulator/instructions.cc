@@ -99,6 +99,17 @@ Error amd(void* const* operands, int lanes, Family family, Type type) {
 
 }  // namespace
 
+uint32_t nearest_e4m3(float x) {
+  if (x != x) return 0x7f;
+  if (std::fabs(x) > 448) fault("the vendors' FP8 conversions differ beyond 448");
+  auto value = [](uint32_t code) { return element(Type::kE4M3, &code, 0); };
+  uint32_t code = 0;
+  for (uint32_t bit = 64; bit > 0; bit /= 2) code += bit * (value(code + bit) <= std::fabs(x));
+  const float middle = (value(code) + value(code + 1)) / 2;
+  code += std::fabs(x) > middle || (std::fabs(x) == middle && code % 2);
+  return code | std::signbit(x) << 7;
+}
+
 Error shuffle(void* const* operands, int lanes) {
   for (int lane = 0; lane < lanes; ++lane) {
     Shuffle& s = of<Shuffle>(operands, lane);

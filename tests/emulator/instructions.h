@@ -11,6 +11,8 @@ struct Shuffle {
   int from;
   float result;
 };
+uint32_t nearest_e4m3(float x);
+
 Error shuffle(void* const* operands, int lanes);
 
 Error ballot(void* const* votes, int lanes);

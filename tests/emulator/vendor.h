@@ -23,6 +23,8 @@ constexpr int kWarpSize = 64;
 constexpr int kWarpSize = 32;
 #endif
 
+constexpr int kProcessors = 4;
+
 using Error_t = Error;
 using Stream_t = void*;
 constexpr Error Success = nullptr;
@@ -31,7 +33,9 @@ constexpr int MemcpyDeviceToHost = 0, StreamNonBlocking = 0;
 inline const char* GetErrorString(Error error) { return error; }
 inline Error GetDevice(int* ordinal) { return *ordinal = 0, Success; }
 inline Error SetDevice(int ordinal) { return ordinal == 0 ? Success : "there is no such device"; }
-inline Error DeviceGetAttribute(int* value, int, int) { return *value = kWarpSize, Success; }
+inline Error DeviceGetAttribute(int* value, int attribute, int) {
+  return *value = attribute == 0 ? kWarpSize : kProcessors, Success;
+}
 inline Error StreamCreateWithFlags(Stream_t* stream, int) { return *stream = nullptr, Success; }
 inline Error StreamSynchronize(Stream_t) { return Success; }
 inline Error StreamDestroy(Stream_t) { return Success; }
@@ -54,7 +58,7 @@ constexpr bool kIsNvidia = true;
 #else
 constexpr bool kIsNvidia = false;
 #endif
-constexpr int kWarpSizeAttribute = 0;
+constexpr int kWarpSizeAttribute = 0, kProcessorCountAttribute = 1;
 constexpr Index kMostBlocks = emulator::kMostBlocks;
 
 template <class Kernel>
@@ -63,6 +67,11 @@ emulator::Error launch_kernel(void (*entry)(Kernel, Index), void** arguments, in
   return emulator::run({blocks, threads, shared_bytes, kWarp, Kernel::kThreads}, [&] {
     entry(*static_cast<Kernel*>(arguments[0]), *static_cast<Index*>(arguments[1]));
   });
+}
+
+template <class Kernel>
+JAXOPS_DEVICE const Kernel& in_place(const Kernel& parameter) {
+  return parameter;
 }
 
 inline int thread() { return emulator::running.thread; }
@@ -83,6 +92,10 @@ inline uint64_t ballot(bool x) {
   uint64_t votes = x;
   emulator::together(emulator::ballot, &votes);
   return votes;
+}
+inline int uniform(int x) {
+  if (shuffle(x, 0) != x) emulator::fault("the lanes of a warp differ");
+  return x;
 }
 inline int count_bits(uint64_t x) { return __builtin_popcountll(x); }
 inline void fence_schedule() {}
@@ -127,6 +140,14 @@ inline uint32_t pack_f16(float low, float high) {
 inline uint32_t pack_bf16(float low, float high) {
   return round_to_bf16(low) | round_to_bf16(high) << 16;
 }
+inline uint32_t multiply_f16_pairs(uint32_t a, uint32_t b) {
+  return pack_f16(widen_f16(a) * widen_f16(b), widen_f16(a >> 16) * widen_f16(b >> 16));
+}
+#ifdef JAXOPS_E4M3
+inline uint32_t pack_e4m3(float low, float high) {
+  return emulator::nearest_e4m3(low) | emulator::nearest_e4m3(high) << 8;
+}
+#endif
 inline uint32_t round_to_tf32(float x) {
   return x != x ? 0x7fffe000 : (bit_cast<uint32_t>(x) + 0x1000) & 0xffffe000;
 }

@@ -9,10 +9,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxops import ops
+from jaxops._core.pytree import pytree, static
 from jaxops.models.sam2._prompt_encoder import FourierFeatures
 from jaxops.models.sam2._types import Sam2Features, Sam2Masks
 from jaxops.nn._layers import LayerNorm, Mlp, MultiHeadAttention
-from jaxops.nn._pytree import pytree, static
 
 
 @pytree

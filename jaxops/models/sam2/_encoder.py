@@ -11,9 +11,9 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxops import ops
+from jaxops._core.pytree import pytree, static
 from jaxops.models.sam2._types import Sam2Features
 from jaxops.nn._layers import Conv2d, LayerNorm, Linear, Mlp
-from jaxops.nn._pytree import pytree, static
 
 # The first blocks' activations are far larger than a CPU's cache: 150 MB for one `qkv`. Taking
 # this many rows of tokens through all of those blocks at a time keeps them in it.

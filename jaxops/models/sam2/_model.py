@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from jaxops._core import options
 from jaxops._core.op import as_array
 from jaxops._core.placement import align
+from jaxops._core.pytree import pytree, static
 from jaxops._core.selection import Implementation, scope
 from jaxops.checkpoint import _files
 from jaxops.checkpoint._state_dict import StateDict
@@ -23,7 +24,6 @@ from jaxops.models.sam2._decoder import MaskDecoder
 from jaxops.models.sam2._encoder import ImageEncoder
 from jaxops.models.sam2._prompt_encoder import PromptEncoder
 from jaxops.models.sam2._types import EncodedImage, Prompt, Sam2Features, Sam2Masks, Segmentation
-from jaxops.nn._pytree import pytree, static
 
 _ENCODER_STRIDE = 32
 

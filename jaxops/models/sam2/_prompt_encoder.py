@@ -6,8 +6,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxops._core.pytree import pytree
 from jaxops.nn._layers import Conv2d, LayerNorm, Linear
-from jaxops.nn._pytree import pytree
 
 PADDING = -1  # The label of a point that is ignored.
 BOX_LABELS = (2, 3)

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float
 from numpy.typing import ArrayLike
 
-from jaxops.nn._pytree import pytree, static
+from jaxops._core.pytree import pytree, static
 
 
 @pytree

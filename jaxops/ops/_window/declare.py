@@ -1,0 +1,117 @@
+"""Declares an op that runs some of a window layer's stages."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxops._core.op import as_typed, define_op
+from jaxops._core.plan import Preference
+from jaxops._core.signature import Spec, match
+from jaxops.ops._fp8 import FP8, WITH_FP8, round_to_f16, round_to_fp8
+from jaxops.ops._math import halved
+from jaxops.ops._window import reference
+from jaxops.ops._window.layout import FP8_KIND, WIDEST, Layout, Pair, padded
+
+# The limits of ffi/ops/window/gpu.cu.
+_GPU_TOKENS, _GPU_CHANNELS, _GPU_F32_CHANNELS = 64, 256, 128
+
+
+def _is_beyond_gpu(x: Any = None, coarse: Any = None, **sizes: Any) -> bool:
+    is_f32 = (coarse if x is None else x).dtype == "float32" and sizes["kind"] != FP8_KIND
+    width = max(sizes[name] for name in ("features", "embedded", "channels", "outputs"))
+    return (
+        sizes["window"] ** 2 > _GPU_TOKENS
+        or width > (_GPU_F32_CHANNELS if is_f32 else _GPU_CHANNELS)
+        or sizes["low"] > _GPU_CHANNELS
+        or sizes["pools"]  # The kernel would work out each cell four times.
+    )
+
+
+def _dtypes(names: tuple[str, ...], x: Any = None, coarse: Any = None, **sizes: Any) -> dict:
+    dtype = (coarse if x is None else x).dtype
+    out = jnp.float16 if dtype == FP8 and not sizes["round_output"] else dtype
+    made = {"out": out, "merged": dtype} if sizes["merged"] else {"out": out}
+    return {name: made[name] for name in names if name in made}
+
+
+def _factor_dtype(kind: int, x: Any = None, coarse: Any = None, **_: Any) -> Any:
+    return FP8 if kind == FP8_KIND else (coarse if x is None else x).dtype
+
+
+def _sizes(sizes: Mapping[str, int], **options: Any) -> dict[str, int]:
+    h, w = (sizes["h"], sizes["w"]) if "h" in sizes else (2 * sizes["y"], 2 * sizes["x"])
+    half = {"y": h // 2, "x": w // 2}
+    if options["low"] or options["merged"] or options["pools"]:
+        half = halved("x", h, w)
+    if (sizes.get("y", h // 2), sizes.get("x", w // 2)) != (half["y"], half["x"]):
+        raise ValueError(
+            f"the coarse map must be half the size of the fine one, {(h // 2, w // 2)}, "
+            f"got {(sizes['y'], sizes['x'])}."
+        )
+    cell = 1 + options["pools"]
+    widths = {"o": options["outputs"], "m": options["merged"]}
+    return half | widths | {"rows": h // cell, "columns": w // cell}
+
+
+def declare(
+    name: str,
+    inputs: Mapping[str, str],
+    outputs: tuple[str, ...],
+    optional: tuple[str, ...] = (),
+    **more: Any,
+) -> Callable[..., Any]:
+    """The op takes `inputs`, then the packed matrices and vectors, and a `Layout`'s options."""
+    axes = {"out": "*b rows columns o", "merged": "*b y x m"}
+    instead = reference.in_parts if "table" in inputs else None
+    beyond = Preference("for pooling, and past the limits of a GPU", _is_beyond_gpu, instead)
+    return define_op(
+        name,
+        inputs={**inputs, "matrices": "lines 32", "vectors": "values"},
+        output={output: axes[output] for output in outputs},
+        optional=optional,
+        dtypes={"offset": ("int32",)} | dict.fromkeys(("x", "coarse", "matrices"), WITH_FP8),
+        result_dtypes=partial(_dtypes, outputs),
+        same_dtype=("x", "coarse"),
+        derive=_sizes,
+        reference=reference.layer,
+        prefer_reference={"gpu": beyond, **more},
+        factors=("matrices",),
+        factor_dtype=_factor_dtype,
+    )
+
+
+def check(op: str, **given: tuple[Any, str]) -> dict[str, int]:
+    """Checks arrays against their axes, and returns the sizes. One that is `None` is left out."""
+    arrays = {n: as_typed(op, n, x, WITH_FP8) for n, (x, _) in given.items() if x is not None}
+    specs = {name: Spec.parse(axes) for name, (_, axes) in given.items()}
+    sizes = match(op, specs, arrays)[1]
+    for name, x in arrays.items():
+        if specs[name].is_weight and not all(0 < size <= WIDEST for size in x.shape):
+            raise ValueError(f"{op}: `{name}` is empty or too large, with shape {x.shape}.")
+    return sizes
+
+
+@partial(jax.jit, static_argnums=(0, 1), inline=True)
+def pack(
+    layout: Layout, dtype: Any, pairs: Mapping[str, Pair], table: Array | None = None
+) -> tuple[Array, Array, Array | None]:
+    """Matrices in `dtype`, or in their own if that is `None`; vectors; and the table."""
+    layers = layout.layers()
+    dtypes = {pairs[name][0].dtype for name in layers}
+    is_double = any(x.dtype == jnp.float64 for x in jax.tree.leaves((pairs, table)))
+    wide = jnp.float64 if is_double else jnp.float32
+    pairs, table = jax.tree.map(lambda x: x.astype(wide), (pairs, table))
+    matrices, vectors = layout.pack(pairs)
+    if table is not None:
+        margin = (0, padded(layout.window**2, 16) - layout.window**2)
+        table = jnp.pad(table, [(0, 0), margin, margin])
+    if layout.kind == FP8_KIND:
+        matrices = round_to_fp8(matrices)
+        vectors, table = jax.tree.map(round_to_f16, (vectors, table))
+        dtypes = dtypes if dtypes == {FP8} else {wide}
+    own = dtypes.pop() if len(dtypes) == 1 else wide
+    return matrices.astype(own if dtype is None else dtype), vectors, table

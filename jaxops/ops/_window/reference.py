@@ -1,0 +1,191 @@
+"""What a window layer computes: in plain JAX, and from smaller ops. See docs/windows.md."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxops.ops._attention import attention
+from jaxops.ops._dense import linear, mlp
+from jaxops.ops._fp8 import clip, round_to_f16, round_to_fp8
+from jaxops.ops._math import ACTIVATIONS, normalize, plus, pool_cells
+from jaxops.ops._window.grid import Grid
+from jaxops.ops._window.layout import FP8_KIND, HIERA, L2, SWIN, Layout
+
+MERGE_BOUND = 6.28125
+
+
+def soft_gate(z: Array) -> Array:
+    """The activation of "l2" and "fp8"."""
+    c = clip(z, 2.0)
+    return z * (0.5 + c * (0.412109375 - 0.0810546875 * jnp.abs(c)))
+
+
+def l2_exponential(s: Array) -> Array:
+    t = clip(s, 21.640625)
+    return jnp.exp2(t * (1 - 0.0007119178771972656 * t * t) - 5.05078125)
+
+
+@jax.custom_jvp
+def _linear_exp2(p: Array) -> Array:
+    """2^(32 p - 47), exact at whole powers and straight between them. It has the curve's slope."""
+    bits = (lax.bitcast_convert_type(p.astype("f4"), "u4") & 0x7FFFFF) << 5
+    return lax.bitcast_convert_type(bits + (112 << 23), "f4").astype(p.dtype) + 0 * p
+
+
+_linear_exp2.defjvps(lambda tangent, out, _: tangent * out * (32 * math.log(2)))
+
+
+def fp8_exponential(s: Array) -> Array:
+    t = clip(round_to_f16(s * 0.017181396484375), 0.55615234375)
+    return _linear_exp2(round_to_f16(t * round_to_f16(0.92724609375 - t * t) + 1.375))
+
+
+def _spread_cells(x: Array) -> Array:
+    """`[h, w, 4 c]` as `[2 h, 2 w, c]`."""
+    h, w, c = *x.shape[:2], x.shape[2] // 4
+    return x.reshape(h, w, 2, 2, c).swapaxes(1, 2).reshape(2 * h, 2 * w, c)
+
+
+def _gather_cells(x: Array) -> Array:
+    h, w, c = x.shape[0] // 2, x.shape[1] // 2, x.shape[2]
+    return x.reshape(h, 2, w, 2, c).swapaxes(1, 2).reshape(h, w, 4 * c)
+
+
+class _Stages:
+    """The stages of one call, on one map."""
+
+    def __init__(self, size: tuple[int, ...], arrays: dict[str, Any], options: dict) -> None:
+        shift, self.rounds_output = options.pop("shift"), options.pop("round_output")
+        offset = shift if arrays["offset"] is None else arrays["offset"]
+        self.layout = layout = Layout(**options)
+        self.weights = layout.unpack(arrays["matrices"], arrays["vectors"])
+        self.grid = Grid(size, layout.window, [layout.grid_offset(i) for i in offset], layout.cell)
+        self.scales, self.table, tokens = arrays["branch_scales"], None, layout.window**2
+        if arrays["table"] is not None:
+            self.table = arrays["table"][:, :tokens, :tokens]
+        is_fp8 = layout.kind == FP8_KIND
+        self.fp8, self.f16 = (round_to_fp8, round_to_f16) if is_fp8 else (jnp.asarray,) * 2
+
+    def dense(self, name: str, x: Array) -> Array:
+        return plus(self.fp8(x) @ self.weights[name][0], self.weights[name][1])
+
+    def norm(self, name: str, x: Array) -> Array:
+        (scale, bias), kind, eps = self.weights[name], self.layout.kind, self.layout.eps
+        if kind in (SWIN, HIERA):
+            return jax.vmap(jax.vmap(lambda token: normalize(token, scale, bias, eps)))(x)
+        if kind == FP8_KIND or name == "norm1":
+            x = x * lax.rsqrt(jnp.square(x).sum(-1, keepdims=True) + eps)
+        return plus(x * scale[None, None], bias)
+
+    def add(self, x: Array, branch: Array, index: int) -> Array:
+        return x + (branch if self.scales is None else self.scales[index] * branch)
+
+    def embed(self, x: Array) -> Array:
+        x = jax.nn.relu(self.dense("embed1", x))
+        return self.f16(self.dense("embed2", x) if self.layout.embedded else x)
+
+    def split(self, qkv: Array) -> tuple[Array, Array, Array]:
+        """Windows of `qkv` as queries, keys and values of `[windows, tokens, heads, width]`."""
+        layout = self.layout
+        qkv = qkv.reshape(*qkv.shape[:3], layout.parts, layout.heads, layout.head_width)
+        q, k, v = (qkv[:, :, :, i] for i in (0, max(layout.parts - 2, 0), -1))
+        q = jax.vmap(pool_cells)(q) if layout.pools else q
+        return lax.collapse(q, 1, 3), lax.collapse(k, 1, 3), lax.collapse(v, 1, 3)
+
+    def join(self, heads: Array) -> Array:
+        return self.grid.join(lax.collapse(heads, 2), 1 + self.layout.pools)
+
+    def attend(self, u: Array) -> Array:
+        """Attention within the windows of a padded map."""
+        kind = self.layout.kind
+        q, k, v = self.split(self.dense("qkv", self.grid.cut(u)))
+        if self.layout.parts == 1:
+            return self.join(jnp.einsum("hqk,wkhd->wqhd", self.table, v))
+        if kind in (SWIN, HIERA):
+            q = q * self.layout.head_width**-0.5
+        scores = plus(jnp.einsum("wqhd,wkhd->whqk", self.fp8(q), self.fp8(k)), self.table)
+        if kind == SWIN:
+            scores = jnp.where(self.grid.keys()[:, None, None], scores, -jnp.inf)
+        if kind in (SWIN, HIERA):
+            weights = jax.nn.softmax(scores)
+        else:
+            weights = l2_exponential(scores) if kind == L2 else fp8_exponential(self.f16(scores))
+            weights = self.f16(weights * (1 / weights.sum(-1, keepdims=True)))
+        return self.join(jnp.einsum("whqk,wkhd->wqhd", weights, self.f16(v)))
+
+    def block(self, x: Array, coarse: Array | None) -> Array:
+        grid, kind = self.grid, self.layout.kind
+        if kind in (SWIN, HIERA):
+            u = self.norm("norm1", x)
+            attended = self.attend(grid.pad(u, "constant"))
+            x = pool_cells(self.dense("shortcut", u)) if self.layout.pools else x
+        else:
+            wide = grid.pad(x, "reflect")
+            if coarse is not None:  # It reflects on its own grid.
+                wide = self.f16(wide + _spread_cells(grid.pad(coarse, "reflect", 2)))
+            attended, x = self.attend(self.norm("norm1", wide)), grid.crop(wide)
+        x = self.add(x, self.dense("projection", attended), 0)
+        hidden = self.dense("up", self.norm("norm2", x))
+        hidden = ACTIVATIONS["gelu"](hidden) if kind in (SWIN, HIERA) else soft_gate(hidden)
+        return self.add(x, self.dense("down", hidden), 1)
+
+    def merge(self, y: Array) -> Array:
+        merged = self.dense("merge", _gather_cells(y))
+        return self.fp8(clip(merged, MERGE_BOUND)) if self.layout.kind == FP8_KIND else merged
+
+
+def _stages(x: Array | None, coarse: Array | None, arguments: dict[str, Any]) -> _Stages:
+    names = ("offset", "branch_scales", "matrices", "vectors", "table")
+    arrays = {name: arguments.pop(name, None) for name in names}
+    size = x.shape[:2] if x is not None else tuple(2 * s for s in jnp.shape(coarse)[:2])
+    return _Stages(size, arrays, arguments)
+
+
+def layer(x: Any = None, coarse: Array | None = None, **arguments: Any) -> list[Array]:
+    """The layer's map if a stage before the merge makes one, and then the merged map if any."""
+    stages = _stages(x, coarse, arguments)
+    layout = stages.layout
+    if layout.features:
+        x = stages.embed(x)
+    if coarse is not None:
+        coarse = stages.fp8(stages.dense("expand", coarse))
+    if not layout.heads:
+        if coarse is not None:
+            x = stages.f16(plus(_spread_cells(coarse), x))
+        return [stages.merge(x) if layout.merged else x]
+    if x.size:
+        y = stages.block(x, coarse)
+    else:  # There is nothing to reflect.
+        y = jnp.zeros((*(s // (1 + layout.pools) for s in x.shape[:2]), layout.outputs), x.dtype)
+    out = stages.fp8(y) if stages.rounds_output else stages.f16(y)
+    return [out, stages.merge(y)] if layout.merged else [out]
+
+
+def in_parts(**arguments: Any) -> list[Array]:
+    """A "swin" or "hiera" block from `linear`, `attention` and `mlp`. Others are plain JAX."""
+    x = arguments["x"]
+    if arguments["kind"] not in (SWIN, HIERA) or not x.size:
+        floats = ("x", "coarse", "matrices", "branch_scales")
+        wide = {
+            name: arguments[name].astype("f4") for name in floats if arguments[name] is not None
+        }
+        return layer(**arguments | wide)
+    stages = _stages(arguments.pop("x"), arguments.pop("coarse"), arguments)
+    layout, weights, grid = stages.layout, stages.weights, stages.grid
+    norm1, norm2 = ({"norm": weights[name], "eps": layout.eps} for name in ("norm1", "norm2"))
+
+    qkv = grid.cut(grid.pad(linear(x, *weights["qkv"], **norm1), "constant"))
+    inside = grid.within(1).reshape(*qkv.shape[:3], 1)
+    qkv = jnp.where(inside, qkv, weights["qkv"][1].astype(x.dtype)[None, None, None])
+    keys = grid.keys() if layout.kind == SWIN else None
+    attended = stages.join(attention(*stages.split(qkv), bias=stages.table, key_valid=keys))
+    x = pool_cells(linear(x, *weights["shortcut"], **norm1)) if layout.pools else x
+    layers = *weights["up"], *weights["down"]
+    if stages.scales is None:
+        x = linear(attended, *weights["projection"], residual=x)
+        return [mlp(x, *layers, residual=x, **norm2)]
+    x = stages.add(x, linear(attended, *weights["projection"]), 0)
+    return [stages.add(x, mlp(x, *layers, **norm2), 1)]
