@@ -114,10 +114,10 @@ def blocks():
             best = min(pairs, key=lambda pair: pair["peer"])
             flops = 2 * h * w * c * (12 * c + 2 * n * n)
             print_row(
-                f"{h}×{w}×{c}, {n}",
+                f"{h}x{w}x{c}, {n}",
                 shift,
                 *(f"{1e3 * t:.0f} ms" for t in (best["ours"], *(pair["peer"] for pair in pairs))),
-                f"{best['peer'] / best['ours']:.1f}×",
+                f"{best['peer'] / best['ours']:.1f}x",
                 f"{flops / best['ours'] / rate:.0%}",
                 f"{memory:.1f} MB ({plain_memory:.0f} MB)",
             )
@@ -139,9 +139,9 @@ def unets():
         times = race({"ours": ours, "reference": reference}, 5)
         print_row(
             name,
-            f"{'×'.join(map(str, shape))} {dtype}",
+            f"{'x'.join(map(str, shape))} {dtype}",
             *(f"{1e3 * t:.0f} ms" for t in times.values()),
-            f"{times['reference'] / times['ours']:.1f}×",
+            f"{times['reference'] / times['ours']:.1f}x",
             f"{memory:.0f} MB ({reference_memory:.0f} MB)",
         )
 

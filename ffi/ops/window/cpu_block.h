@@ -88,9 +88,10 @@ class Block {
     for (Index j = 0; j < results; j += kTileColumns) {
       const Index count = min(kTileColumns, results - j);
       const Tile own = x.from(0, j);
+      idle(count, results);
+      if (is_dropped(presence + j, count)) continue;
       add_branch(0, w_.product(op_.projection, 0, op_.outputs, attended_.from(0, j), inner_, own),
                  count);
-      idle(count, results);
       feed_forward(own, count);
     }
   }
@@ -98,6 +99,11 @@ class Block {
  private:
   // With the panel of its inputs, this much of the hidden layer stays in L1.
   static constexpr Index kHiddenRows = kTileColumns <= 16 ? 6 * kGroup : 3 * kGroup;
+
+  // Whether none of `count` tokens has a result, as in the rows of a window above or below the map.
+  bool is_dropped(const Presence* presence, Index count) const {
+    return !op_.pools && !__builtin_memchr(presence, static_cast<int>(Presence::kInside), count);
+  }
 
   void add_branch(int branch, Product product, Index columns) const {
     product.factors = factors_[branch];
@@ -194,6 +200,7 @@ class Block {
       const bool masks = __builtin_memchr(states, static_cast<int>(Presence::kMasked), keys);
       for (Index j = 0; j < queries; j += kTileColumns) {
         const Index count = min(kTileColumns, queries - j), column = window * queries + j;
+        if (is_dropped(presence + column, count)) continue;
         const Tile start = table.data ? table.from(0, j) : Tile{};
         Product mix{v.data + first, v.stride, d,
                     keys,           start,    attended_.from(head * head_rows_, column)};

@@ -50,10 +50,11 @@ void multiply_strips(const Product& product, Index row, Index end, Index column)
     const float* b = p.b.data + column;
     if constexpr (kForm == Form::kPacked) {
       const float* a = p.a + row * kGroup;
-      for (Index left = p.depth; left > 0;
-           left -= kGroup, a += p.stride, b += kGroup * p.b.stride) {
-        add_products<false>(sums, a, kGroup, b, p.b.stride, min(left, kGroup));
+      Index left = p.depth;
+      for (; left >= kGroup; left -= kGroup, a += p.stride, b += kGroup * p.b.stride) {
+        add_products<false>(sums, a, kGroup, b, p.b.stride, kGroup);
       }
+      for (; left > 0; --left, ++a, b += p.b.stride) add_products<false>(sums, a, kGroup, b, 0, 1);
     } else {
       const float* a = p.a + (kForm == Form::kByRows ? row * p.stride : row);
       add_products<kForm == Form::kByColumns>(sums, a, p.stride, b, p.b.stride, p.depth);

@@ -96,7 +96,7 @@ def _require(condition: Any, problem: str) -> None:
 
 
 def _layout(kind: int, window: int, heads: int, pairs: dict, table: Any, eps: float) -> Layout:
-    arrays = {}
+    arrays: dict[str, tuple[Any, str]] = {}
     for name, pair in pairs.items():
         first = f"{name}_{'scale' if name.startswith('norm') else 'weight'}"
         as_array(_OP, first, pair[0])
@@ -194,7 +194,8 @@ def pack_window_weights(
         allowed = WITH_FP8 if code == FP8_KIND else WITH_FP8[:-1]
         _require(dtype.name in allowed, f"`dtype` must be one of {allowed}, got {dtype}")
     layout = _layout(code, window, heads, pairs, table, eps)
-    return WindowWeights(*pack(layout, dtype, pairs, table), layout)
+    matrices, vectors, table = pack(layout, dtype, pairs, table)
+    return WindowWeights(matrices, vectors, table, layout)
 
 
 def _split_offset(offset: Any, window: int) -> tuple[Array | None, tuple[int, ...]]:

@@ -21,14 +21,14 @@ def padded(width: int, unit: int = GROUP) -> int:
 
 
 class Runs(NamedTuple):
-    """An axis of `count` runs, such as heads, each of which is padded by itself."""
+    """An axis of `number` runs, such as heads, each of which is padded by itself."""
 
-    count: int
+    number: int
     width: int
 
     @property
     def size(self) -> int:
-        return self.count * padded(self.width)
+        return self.number * padded(self.width)
 
 
 @dataclass(frozen=True)
@@ -116,10 +116,10 @@ class Layout:
             layers.items(), jax.lax.split(matrices, lines), strict=True
         ):
             weight = slabs.reshape(-1, outputs.size, GROUP).swapaxes(1, 2)
-            weight = weight.reshape(inputs.count, padded(inputs.width), outputs.count, -1)
+            weight = weight.reshape(inputs.number, padded(inputs.width), outputs.number, -1)
             weight = weight[:, : inputs.width, :, : outputs.width]
-            pairs[name][0] = weight.reshape(inputs.count * inputs.width, -1)
+            pairs[name][0] = weight.reshape(inputs.number * inputs.width, -1)
         pieces = jax.lax.split(vectors, [runs.size for _, _, runs in sizes])
         for (name, i, runs), piece in zip(sizes, pieces, strict=True):
-            pairs[name][i] = piece.reshape(runs.count, -1)[:, : runs.width].ravel()
+            pairs[name][i] = piece.reshape(runs.number, -1)[:, : runs.width].ravel()
         return pairs

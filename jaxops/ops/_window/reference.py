@@ -66,8 +66,12 @@ class _Stages:
         self.scales, self.table, tokens = arrays["branch_scales"], None, layout.window**2
         if arrays["table"] is not None:
             self.table = arrays["table"][:, :tokens, :tokens]
-        is_fp8 = layout.kind == FP8_KIND
-        self.fp8, self.f16 = (round_to_fp8, round_to_f16) if is_fp8 else (jnp.asarray,) * 2
+
+    def fp8(self, x: Array) -> Array:
+        return round_to_fp8(x) if self.layout.kind == FP8_KIND else x
+
+    def f16(self, x: Array) -> Array:
+        return round_to_f16(x) if self.layout.kind == FP8_KIND else x
 
     def dense(self, name: str, x: Array) -> Array:
         return plus(self.fp8(x) @ self.weights[name][0], self.weights[name][1])
@@ -137,10 +141,10 @@ class _Stages:
         return self.fp8(clip(merged, MERGE_BOUND)) if self.layout.kind == FP8_KIND else merged
 
 
-def _stages(x: Array | None, coarse: Array | None, arguments: dict[str, Any]) -> _Stages:
+def _stages(x: Array | None, coarse: Any, arguments: dict[str, Any]) -> _Stages:
     names = ("offset", "branch_scales", "matrices", "vectors", "table")
     arrays = {name: arguments.pop(name, None) for name in names}
-    size = x.shape[:2] if x is not None else tuple(2 * s for s in jnp.shape(coarse)[:2])
+    size = x.shape[:2] if x is not None else tuple(2 * s for s in coarse.shape[:2])
     return _Stages(size, arrays, arguments)
 
 
