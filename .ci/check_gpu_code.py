@@ -36,6 +36,8 @@ PRODUCTS = {
     "gfx1201": WMMA | {"E4M3": "v_wmma_f32_16x16x16_fp8_fp8"},
 }
 MULTIPLIERS = ("Gemm", "AttentionKernel", "MlpKernel", "FusedSampleKernel", "CheckKernel")
+UNSTAGED = ("WindowKernel",)  # It multiplies weights from where they lie.
+BYTES = ("AttentionKernel", "CheckKernel", "WindowKernel", "ToFp8Body")  # Masks and FP8.
 NARROW = ("CheckKernel", "SortKernel")  # They have no use for 16-byte accesses.
 
 
@@ -97,7 +99,7 @@ def faults(kernel: Kernel, name: str) -> Iterator[str]:
     family, element = re.findall(r"(\w+)<?(\w*)", name)[0]
     is_nvidia = kernel.architecture.startswith("sm_")
     needed = []
-    if family in MULTIPLIERS and element in PRODUCTS[kernel.architecture]:
+    if family in MULTIPLIERS + UNSTAGED and element in PRODUCTS[kernel.architecture]:
         needed.append(PRODUCTS[kernel.architecture][element])
     if family not in NARROW:
         needed.append(r"LDG(STS)?\.E\S*\.128" if is_nvidia else "load_(dwordx4|b128)")
@@ -107,10 +109,8 @@ def faults(kernel: Kernel, name: str) -> Iterator[str]:
     yield from (f"has no {each}" for each in needed if not re.search(each, kernel.code))
     if element == "float" and "HMMA" in kernel.code:
         yield "is not true f32"
-    if family not in ("AttentionKernel", "CheckKernel") and re.search(
-        r"\bLD[GS]?\.\S*U8", kernel.code
-    ):
-        yield "loads single bytes"  # Only masks and FP8 are made of them.
+    if not any(each in name for each in BYTES) and re.search(r"\bLD[GS]?\.\S*U8", kernel.code):
+        yield "loads single bytes"
     if kernel.local_bytes:
         yield f"spills {kernel.local_bytes} bytes"
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from benchmarks.timing import THREADS, describe_machine, print_header, print_row, race
+from jaxops import ops
 from jaxops.models import WindowUNet
 from jaxops.nn import WindowBlock
 
@@ -84,14 +85,18 @@ def compiled(function, *arguments):
 
 
 def gemm_rate():
-    a, b = torch.randn(4096, 1024), torch.randn(1024, 1024)
-    out = torch.empty(4096, 1024)
-    return 2 * 4096 * 1024**2 / race({"": lambda: torch.mm(a, b, out=out).shape}, ROUNDS)[""]
+    """The best of three libraries, in FLOP/s."""
+    a, b = draw((4096, 1024)), draw((1024, 1024))
+    tensors, out = [torch.tensor(np.asarray(x)) for x in (a, b)], torch.empty(4096, 1024)
+    rivals = {"XLA": compiled(jnp.matmul, a, b)[0], "jaxops": compiled(ops.linear, a, b)[0]}
+    times = race(rivals | {"PyTorch": lambda: torch.mm(*tensors, out=out).shape}, ROUNDS)
+    rates = {name: 2 * 4096 * 1024**2 / seconds for name, seconds in times.items()}
+    print("GEMM, GFLOP/s:", ", ".join(f"{name} {r / 1e9:.0f}" for name, r in rates.items()), "\n")
+    return max(rates.values())
 
 
 def blocks():
     rate = gemm_rate()
-    print(f"PyTorch's GEMM rate: {rate / 1e9:.0f} GFLOP/s\n")
     names = "jaxops", "Plain JAX", "PyTorch", "Ratio", "Share of GEMM rate", "Temporaries (plain)"
     print_header("Map, window", "Shift", *names)
     for h, w, c, n in BLOCKS:

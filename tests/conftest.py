@@ -13,6 +13,8 @@ jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # Compiling many small programs takes most of the tests' time, and LLVM's passes most of that.
 jax.config.update("jax_disable_most_optimizations", True)
 os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+if jax.__version_info__ < (0, 11):  # The older emitters compile in half the time.
+    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
 if "JAXOPS_EMULATED" in os.environ:
     device.install(os.environ["JAXOPS_EMULATED"])
 jax.config.update("jax_num_cpu_devices", 4)

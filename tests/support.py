@@ -53,23 +53,33 @@ class Case:
         self.options = {name: value for name, value in arguments.items() if not is_array[name]}
         self._names = [name for name in arguments if is_array[name]]
         self.arrays, self._tree = jax.tree.flatten([arguments[name] for name in self._names])
+        self.packs = {}  # The operand that an argument is packed into, if it shares one.
         self.floats = [i for i, array in enumerate(self.arrays) if isinstance(array, Normal)]
 
     def __str__(self):
         return f"{self.op}-{self.label}"
 
+    def count_operands(self, chosen):
+        """How many of the kernel's operands hold the arrays that are `chosen`."""
+        names = [
+            name
+            for name, value in zip(self._names, self._tree.unflatten(self.arrays), strict=True)
+            for _ in jax.tree.leaves(value)
+        ]
+        return len({self.packs.get(name, i) for i, name in enumerate(names) if chosen[i]})
+
     def inputs(self, dtype="float32", seed=0):
         rng = np.random.default_rng(seed)
         return [array.draw(rng, jnp.dtype(dtype)) for array in self.arrays]
 
-    def _arguments(self, arrays):
+    def arguments(self, arrays):
         return dict(zip(self._names, self._tree.unflatten(arrays), strict=True)) | self.options
 
     def using(self, implementation):
-        return lambda *xs: self.function(**self._arguments(xs), implementation=implementation)
+        return lambda *xs: self.function(**self.arguments(xs), implementation=implementation)
 
     def oracle(self, *arrays):
-        return self._oracle(**self._arguments(widen(arrays)))
+        return self._oracle(**self.arguments(widen(arrays)))
 
     def loss(self, implementation):
         """A scalar whose gradient differs for every output element, and is not constant."""

@@ -14,9 +14,11 @@ import torch
 
 from benchmarks.gpu import plain_jax, plain_torch, work
 from benchmarks.timing import print_header, print_row, race
+from benchmarks.windows import UNETS
 from jaxops import default_implementation, ops
 from jaxops.cli._info import print_setup
-from jaxops.models import Sam2
+from jaxops.models import Sam2, WindowUNet
+from jaxops.models.sam2 import _encoder
 from tests.support import relative_error
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -152,7 +154,13 @@ def encoder(arguments: argparse.Namespace) -> None:
 
     def in_jax(namespace: Any, implementation: Any, encode: Any, pixels: jax.Array) -> Any:
         stand_ins = {name: getattr(namespace, name) for name in ops.__all__}
-        with mock.patch.multiple(ops, **stand_ins), default_implementation(implementation):
+        # The peers stand in for the smaller ops, so they get no fused block.
+        fused = _encoder._FUSED_CHANNELS if namespace is ops else 0
+        with (
+            mock.patch.multiple(ops, **stand_ins),
+            mock.patch.object(_encoder, "_FUSED_CHANNELS", fused),
+            default_implementation(implementation),
+        ):
             return encode(pixels)
 
     programs = {"jaxops": (ops, None), "jaxops, all native": (ops, "native")}
@@ -174,8 +182,22 @@ def encoder(arguments: argparse.Namespace) -> None:
             print_row(name, f"{seconds * 1e3:.3g}", f"{seconds / times['jaxops']:.2f}")
 
 
+def unets(arguments: argparse.Namespace) -> None:
+    """An FP8 net's results drift apart from layer to layer, so `verify` checks them instead."""
+    print_header("U-Net", "ms", "plain JAX over ours")
+    for name, (shape, dtype) in UNETS.items():
+        net = WindowUNet.preset(jax.random.key(0), name, dtype=dtype).pack()
+        (x,) = arrays_of([(32, 32, net.inputs) if arguments.rehearse else shape], "float32")
+        run = jax.jit(WindowUNet.__call__, static_argnames="implementation")
+        call = partial(run, net, x.astype(dtype), frame=jnp.int32(1))
+        rivals = {"jaxops": call, "plain JAX": partial(call, implementation="reference")}
+        times = race({name: partial(queued, run) for name, run in rivals.items()}, ROUNDS)
+        print_row(name, *cells({name: t / QUEUED for name, t in times.items()}, [*PLAIN]))
+
+
 if __name__ == "__main__":
     steps = {"bandwidth": bandwidth, "ops": products, "deformable": deformable, "encoder": encoder}
+    steps |= {"unets": unets}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=steps)
     parser.add_argument("--rehearse", action="store_true")

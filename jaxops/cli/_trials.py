@@ -14,12 +14,16 @@ from jaxops import ops
 
 @dataclass(frozen=True)
 class Trial:
-    """`call` takes arrays of `shapes`, whose values have a deviation of 1."""
+    """`call` takes arrays of `shapes`, whose values have a deviation of 1.
+
+    If it `gives_fp8` values, it is scored by the share of them that differ.
+    """
 
     op: str
     label: str
     call: Callable[..., Array]
     shapes: tuple[tuple[int, ...], ...]
+    gives_fp8: bool = False
 
 
 def _trial(op: Callable, label: str, *shapes: tuple[int, ...], **options: Any) -> Trial:
@@ -86,6 +90,37 @@ def _fused_deformable(query: Array, value: Array, boxes: Array, *weights: Array)
     )
 
 
+def _window(kind: Any, shape: tuple, window: int, heads: int, form: str = "plain") -> Trial:
+    (*batch, h, w, c), parts = shape, {"fp8": 2}.get(kind, 1 if form == "static" else 3)
+    inner, t = 32 * heads, window**2
+
+    def call(x: Array, low: Array, table: Array, vector: Array, *weights: Array) -> Array:
+        qkv, projection, up, down, merge, expand = (weight / 16 for weight in weights)
+        norm = vector * (4 if kind in ("l2", "fp8") else 1), vector / 4
+        packed = ops.pack_window_weights(
+            kind=kind,
+            window=window,
+            heads=heads,
+            norm1=norm,
+            qkv=(qkv, None),
+            table=table / (8 if form == "static" else 1),
+            projection=(projection, vector),
+            norm2=(vector, None),
+            up=(up, None),
+            down=(down, vector),
+            embed=[(down[:c], vector)] * 2 if form == "encoder" else (),
+            merge=(merge, None) if form == "encoder" else None,
+            expand=(expand, None) if form == "decoder" else None,
+        )
+        coarse = low if form == "decoder" else None
+        maps = ops.window_block(x, packed, offset=jnp.array([1, 3]), coarse=coarse)
+        return jnp.concatenate([each.ravel() for each in jax.tree.leaves(maps)])
+
+    shapes = [shape, (*batch, h // 2, w // 2, 96), (heads, t, t), (c,), (c, parts * inner)]
+    shapes += [(inner, c), (c, 2 * c), (2 * c, c), (4 * c, 64), (96, 4 * c)]
+    return Trial("window_block", f"{kind}, {form}, {c}", call, tuple(shapes), kind == "fp8")
+
+
 TRIALS = [
     _trial(ops.add, "ragged", (700, 33), (700, 33)),
     Trial(
@@ -121,12 +156,22 @@ TRIALS = [
     _mlp(192, 200),
     _mlp(256, 144),
     _trial(ops.patch_embed, "planar", (3, 60, 70), (7, 7, 3, 96), (96,), planar=True),
+    _trial(ops.patch_expand, "with a skip", (9, 11, 64), (18, 22, 40), (64, 160), (160,)),
+    _trial(ops.patch_merge, "ragged", (2, 18, 22, 21), (84, 50), (50,)),
     _trial(ops.rope, "with a tail", (2, 150, 64), (64, 64), (64, 64), rotated=128),
     _trial(ops.softmax, "short rows", (900, 7)),
     _trial(ops.softmax, "long rows", (5, 4096)),
+    Trial("to_fp8", "saturating", lambda x: ops.to_fp8(256 * x).astype(x.dtype), ((90, 77),), True),
+    _trial(ops.token_embed, "one layer", (30, 33, 16), (16, 32), (32,)),
     _trial(ops.upsample_add, "wide", (10, 12, 256), (5, 6, 256)),
     _trial(ops.window_attention, "7x7", (2, 16, 20, 3, 3, 32), window=7),
     Trial("window_attention", "pooled", _pooled_windows, ((16, 30, 3, 2, 96), (3, 2, 96))),
+    _window("swin", (2, 16, 20, 96), 7, 3),
+    _window("l2", (96, 104, 32), 8, 2, "static"),  # Enough windows for the normal schedule.
+    _window("l2", (12, 20, 64), 8, 2, "encoder"),
+    _window("l2", (12, 12, 128), 8, 4, "decoder"),
+    _window("fp8", (20, 24, 32), 4, 2, "encoder"),
+    _window("fp8", (20, 24, 96), 4, 4, "decoder"),
     _trial(ops.window_partition, "padded", (2, 15, 20, 96), window=7),
     _trial(ops.window_unpartition, "padded", (2, 9, 7, 7, 96), size=(15, 20)),
 ]

@@ -21,6 +21,7 @@ _COLUMNS = {
     "f16": ("float16", "highest", 2e-3),
     "bf16": ("bfloat16", "highest", 2e-2),
 }
+_EQUAL_CODES = 0.99
 
 
 def declare_verify(parser: argparse.ArgumentParser) -> None:
@@ -30,6 +31,8 @@ def declare_verify(parser: argparse.ArgumentParser) -> None:
 def _program(trial: Trial, implementation: Implementation, precision: str) -> Callable:
     def run(cotangent: jax.Array, *inputs: jax.Array) -> tuple:
         with default_implementation(implementation), jax.default_matmul_precision(precision):
+            if trial.gives_fp8:
+                return (trial.call(*inputs),)
             out, pull_back = jax.vjp(trial.call, *inputs)
             return out, *pull_back(cotangent)
 
@@ -51,9 +54,14 @@ def _check(trial: Trial, device: Any, columns: list[str]) -> tuple[list[str], bo
         inputs = [x.astype(jnp.dtype(dtype)) for x in values]
         got = _program(trial, "native", precision)(*jax.device_put(inputs, device))
         want = reference(*jax.device_put([x.astype("f4") for x in inputs], device))
-        forward, *gradients = map(_error, got, want)
-        is_right = all(error <= limit for error in (forward, *gradients))  # NaN is not.
-        cells.append(f"{forward:.0e} / {np.max(gradients):.0e}{'' if is_right else ' FAILED'}")
+        if trial.gives_fp8:
+            equal = np.mean(np.asarray(got[0]).astype("f4") == np.asarray(want[0]))
+            cell, is_right = f"{equal:.2%}", bool(equal >= _EQUAL_CODES)
+        else:
+            forward, *gradients = map(_error, got, want)
+            cell = f"{forward:.0e} / {np.max(gradients):.0e}"
+            is_right = all(error <= limit for error in (forward, *gradients))  # NaN is not.
+        cells.append(cell if is_right else f"{cell} FAILED")
         passed &= is_right
     return cells, passed
 
@@ -99,6 +107,7 @@ def verify(arguments: argparse.Namespace) -> None:
     print_setup()
     limits = ", ".join(f"{name} {limit:.0e}" for name, (*_, limit) in _COLUMNS.items())
     print(f"\nRelative L2 error of the result / of the worst gradient. Limits: {limits}.")
+    print(f"For FP8, the share of equal codes, which must be at least {_EQUAL_CODES:.0%}.")
     if failures := sum(_failures_on(device, trials) for device in devices):
         raise RuntimeError(f"{failures} of {len(trials) * len(devices)} cases failed.")
     print("\nAll cases passed.")

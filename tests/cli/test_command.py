@@ -1,12 +1,13 @@
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 from PIL import Image
 
-from jaxops import ops
 from jaxops._core.library import CPU
+from jaxops._core.op import registered_ops
 from jaxops._core.selection import resolve
 from jaxops.cli import _main, _trials, _verify, main
 from jaxops.models import Sam2
@@ -102,12 +103,12 @@ def test_info(capsys):
     assert run("info") == 0
     rows = {line[:28].strip(): line[28:] for line in capsys.readouterr().out.splitlines()}
     assert rows["CPU variant"].startswith(CPU.variant)
-    left_to_xla = [op for op in ops.__all__ if not rows[op].startswith("native")]
+    left_to_xla = [op for op in sorted(registered_ops()) if not rows[op].startswith("native")]
     assert left_to_xla == ["add", "upsample_add", "window_partition", "window_unpartition"]
 
 
 def test_verify(capsys):
-    assert {trial.op for trial in _trials.TRIALS} == set(ops.__all__)
+    assert {trial.op for trial in _trials.TRIALS} == set(registered_ops())
     assert run("verify rope max_pool2") == 0
     out = capsys.readouterr().out
     assert [line.split()[1] for line in out.splitlines() if "e-0" in line and "|" in line] == [
@@ -128,6 +129,15 @@ def test_verify_reports_a_wrong_kernel(fault, monkeypatch, capsys):
     out, err = capsys.readouterr()
     assert "FAILED" in out
     assert err == "jaxops: error: 1 of 1 cases failed.\n"
+
+
+@pytest.mark.parametrize(("wrong", "status"), [(1, 0), (3, 1)])
+def test_verify_scores_fp8_by_its_codes(wrong, status, monkeypatch):
+    def call(x):
+        return jnp.sign(x).at[:wrong].multiply(2 if resolve(None) == "native" else 1)
+
+    monkeypatch.setattr(_verify, "TRIALS", [_trials.Trial("add", "", call, ((200,),), True)])
+    assert run("verify") == status
 
 
 def test_verify_refuses_an_unknown_op(capsys):

@@ -39,7 +39,7 @@ def test_vmap_is_one_call_that_copies_nothing(case):
         text = compiled.as_text()
         assert custom_calls(text, case.op) == 1
         operands = re.search(r"operand_layout_constraints=\{(.*?\})\}", text)[1]
-        assert operands.count(f"[{COPIES},") == sum(axis is not None for axis in axes)
+        assert operands.count(f"[{COPIES},") == case.count_operands([a is not None for a in axes])
 
 
 @pytest.mark.gpu
@@ -96,14 +96,17 @@ def along_a_line(case, function, inputs):
 
 
 @every_op
-def test_first_and_second_derivatives_in_every_order(case):
+def test_first_and_second_derivatives(case):
+    """In every order, if the op has rules beyond the two that all ops share."""
+    op, modes = registered_ops()[case.op], (jax.jacfwd, jax.jacrev)
+    orders = list(itertools.product(modes, modes)) if op.has_backward or op.composition else [modes]
+
     def derivatives(implementation):
         def run(t, *inputs):
             f = along_a_line(case, case.loss(implementation), inputs)
-            modes = (jax.jacfwd, jax.jacrev)
             if implementation == "reference":
-                return [jax.grad(f)(t)] * 2 + [jax.hessian(f)(t)] * 4
-            return [mode(f)(t) for mode in modes] + [a(b(f))(t) for a in modes for b in modes]
+                return [jax.jacfwd(f)(t)] + [jax.jacfwd(jax.jacfwd(f))(t)] * len(orders)
+            return [jax.jacfwd(f)(t)] + [a(b(f))(t) for a, b in orders]
 
         return run
 

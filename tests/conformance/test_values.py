@@ -10,11 +10,14 @@ from tests.support import TOLERANCE, assert_close, custom_calls, in_float64, out
 every_dtype = pytest.mark.parametrize("dtype", TOLERANCE)
 halves = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 MULTIPLYING = ("attention", "conv2d", "linear", "mlp", "patch_embed", "window_attention")
+MULTIPLYING += ("patch_expand", "patch_merge", "token_embed", "window_block")
 WITH_BACKWARD = [case for case in CASES if registered_ops()[case.op].has_backward]
 
 
 def test_every_op_has_a_case():
-    assert {case.op for case in CASES} == set(registered_ops()) == set(ops.__all__)
+    functions = set(ops.__all__) - {"WindowWeights", "pack_window_weights"}
+    # No tolerance means anything for `to_fp8`, so tests/ops/test_fp8.py checks it exactly.
+    assert {case.op for case in CASES} | {"to_fp8"} == set(registered_ops()) == functions
 
 
 @every_case

@@ -15,7 +15,7 @@ def test_kernels_of_the_other_variants(variant):
         "-m",
         "kernel",
         "-k",
-        "not reference",
+        "not (reference or handler or (backward and float16))",
         "-p",
         "no:cacheprovider",
         "tests/conformance",

@@ -10,6 +10,7 @@ import pytest
 from jaxops import ops
 from jaxops._core import library
 from jaxops._core.library import CPU
+from jaxops.nn import WindowBlock
 
 
 @pytest.fixture
@@ -70,6 +71,29 @@ def test_the_default(install, platform, op, shapes, options, is_native):
     install(platform=platform)
     text = lowered(getattr(ops, op), *shapes, platform=platform, **options)
     assert (f"@jaxops_{op}(" in text) == is_native
+
+
+@pytest.mark.parametrize(
+    ("channels", "dtype", "options", "is_fused"),
+    [
+        (128, "float32", {}, True),
+        (160, "float32", {}, False),
+        (256, "bfloat16", {}, True),
+        (288, "bfloat16", {}, False),
+        (32, "bfloat16", {"window": 9}, False),
+        (32, "bfloat16", {"kind": "hiera", "pool_to": 64}, False),
+    ],
+)
+def test_a_window_block_past_the_limits_is_smaller_ops(install, channels, dtype, options, is_fused):
+    install()
+    options = {"heads": 2, "window": 8} | options
+
+    def run(x):
+        return WindowBlock.init(jax.random.key(0), channels, **options)(x)
+
+    text = lowered(run, (10, 10, channels), dtype=dtype)
+    assert ("@jaxops_window_block(" in text) == is_fused
+    assert ("@jaxops_attention(" in text) != is_fused
 
 
 def test_what_is_left_to_xla_multiplies_in_half_precision(install):

@@ -38,7 +38,8 @@ def test_encode_equals_transformers(sam, implementation):
         sam.encode(PIXELS, implementation=implementation), recorded("small.npz", "features")
     )
     lowered = jax.jit(lambda m, x: m.encode(x, implementation=implementation)).lower(sam, PIXELS)
-    assert custom_calls(lowered.compile().as_text(), "mlp") == 7 * (implementation == "native")
+    calls = [custom_calls(lowered.compile().as_text(), op) for op in ("window_block", "mlp")]
+    assert calls == ([3, 4] if implementation == "native" else [0, 0])
 
 
 @pytest.mark.parametrize("label", PROMPTS)

@@ -131,7 +131,7 @@ def test_any_shape(q, k, d, is_causal, sparse):
 
 def test_refusals():
     q = np.ones((3, 2, 4), "f4")
-    with pytest.raises(TypeError, match="`mask` must be bool, got float32"):
+    with pytest.raises(TypeError, match="`mask` must be bool; got float32"):
         ops.attention(q, q, q, mask=np.ones((3, 3), "f4"))
     with pytest.raises(TypeError, match=r"one dtype, but `q` is f32\[3,2,4\], `k` is f16"):
         ops.attention(q, q.astype("f2"), q)

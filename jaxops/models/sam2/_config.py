@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from jaxops.checkpoint._settings import Settings
+
 _VISION, _HIERA = "vision_config", "vision_config.backbone_config"
 _PROMPT, _DECODER = "prompt_encoder_config", "mask_decoder_config"
 
@@ -24,13 +26,13 @@ _FIXED = {
 }
 
 # Where each field of `Config` is, and the value that transformers takes if it is left out.
-_FIELDS: dict[str, tuple[str, Any]] = {
+_FIELDS: dict[str, tuple] = {
     "image_size": (f"{_PROMPT}.image_size", 1024),
     "widths": (f"{_HIERA}.embed_dim_per_stage", [96, 192, 384, 768]),
     "depths": (f"{_HIERA}.blocks_per_stage", [1, 2, 7, 2]),
     "heads": (f"{_HIERA}.num_attention_heads_per_stage", [1, 2, 4, 8]),
     "windows": (f"{_HIERA}.window_size_per_stage", [8, 4, 14, 7]),
-    "global_blocks": (f"{_HIERA}.global_attention_blocks", [5, 7, 9]),
+    "global_blocks": (f"{_HIERA}.global_attention_blocks", (5, 7, 9), 0),
     "position_grid": (f"{_HIERA}.window_positional_embedding_background_size", [7, 7]),
     "mlp_ratio": (f"{_HIERA}.mlp_ratio", 4.0),
     "encoder_eps": (f"{_HIERA}.layer_norm_eps", 1e-6),
@@ -72,30 +74,7 @@ class Config:
     least_stability: float
 
 
-def _find(config: Any, path: str, default: Any) -> Any:
-    for key in path.split("."):
-        config = config.get(key) if isinstance(config, dict) else None
-    return default if config is None else config
-
-
-def _is_like(value: Any, default: Any) -> bool:
-    if isinstance(default, list):
-        fits = isinstance(value, list) and len(value) == len(default)
-        return fits and all(_is_like(member, 1) for member in value)
-    if isinstance(default, float):
-        return type(value) in (int, float) and value >= 0
-    return type(value) is int and value > 0
-
-
 def parse_config(config: dict[str, Any], source: str) -> Config:
-    if (kind := config.get("model_type")) not in ("sam2", "sam2_video"):
-        raise ValueError(f"{source} is not SAM 2 as transformers saves it: its type is {kind!r}.")
-    for path, fixed in _FIXED.items():
-        if (value := _find(config, path, fixed)) != fixed:
-            raise ValueError(f"{source} sets {path} to {value!r}; only {fixed!r} is supported.")
-    values = {}
-    for field, (path, default) in _FIELDS.items():
-        value = values[field] = _find(config, path, default)
-        if not (isinstance(value, list) if field == "global_blocks" else _is_like(value, default)):
-            raise ValueError(f"{source} sets {path} to {value!r}, not a value like {default!r}.")
-    return Config(**values)
+    settings = Settings(config, source, "SAM 2", "sam2", "sam2_video")
+    settings.require(_FIXED)
+    return Config(**{field: settings.get(*where) for field, where in _FIELDS.items()})

@@ -18,6 +18,8 @@ from jaxops.nn._layers import Conv2d, LayerNorm, Linear, Mlp
 # The first blocks' activations are far larger than a CPU's cache: 150 MB for one `qkv`. Taking
 # this many rows of tokens through all of those blocks at a time keeps them in it.
 _BAND = 32
+# One kernel beats four for a block that does not pool, up to these.
+_FUSED_WINDOW, _FUSED_CHANNELS = 8, 256
 
 
 def _bicubic_matrix(source: int, target: int) -> np.ndarray:
@@ -74,7 +76,25 @@ class HieraBlock:
     heads: int = static()
     window: int | None = static()  # None for global attention.
 
+    def _packed(self, window: int) -> ops.WindowWeights:
+        up, down = self.mlp.layers
+        return ops.pack_window_weights(
+            kind="hiera",
+            window=window,
+            heads=self.heads,
+            norm1=(self.attention_norm.scale, self.attention_norm.bias),
+            qkv=(self.qkv.weight, self.qkv.bias),
+            projection=(self.projection.weight, self.projection.bias),
+            norm2=(self.mlp_norm.scale, self.mlp_norm.bias),
+            up=(up.weight, up.bias),
+            down=(down.weight, down.bias),
+            eps=self.attention_norm.eps,
+        )
+
     def __call__(self, x: Float[Array, "*b h w c"]) -> Array:
+        is_narrow = self.shortcut is None and x.shape[-1] <= _FUSED_CHANNELS
+        if is_narrow and self.window and self.window <= _FUSED_WINDOW:
+            return ops.window_block(x, self._packed(self.window))
         skip = x
         if self.shortcut is not None:
             skip = ops.max_pool2(self.shortcut(x, norm=self.attention_norm))

@@ -33,6 +33,7 @@ Kind: TypeAlias = Literal["swin", "hiera", "l2", "fp8"]
 Offset: TypeAlias = int | tuple[Any, Any] | Int[Array, "*#b 2"]
 
 _OP = "window_block"
+_MOST_CPU_WEIGHTS = 2**22  # The two tie at 512 channels, and smaller ops win at 768.
 # That of "l2" only keeps a token of zeros from becoming NaN.
 _EPS = {SWIN: 1e-5, HIERA: 1e-6, L2: 1e-12, FP8_KIND: 2.0**-13}
 _PARTS = {SWIN: (3,), HIERA: (3,), L2: (3, 1), FP8_KIND: (2,)}
@@ -56,7 +57,7 @@ _AXES = {
 
 def _outgrows_the_cache(kind: int, matrices: Any, **_: Any) -> bool:
     """The kernel reads all its weights again for every few tokens."""
-    return kind in (SWIN, HIERA) and matrices.shape[-2] * matrices.shape[-1] > 2**21
+    return kind in (SWIN, HIERA) and matrices.shape[-2] * matrices.shape[-1] > _MOST_CPU_WEIGHTS
 
 
 _window_block = declare(
