@@ -36,9 +36,12 @@ PRODUCTS = {
     "gfx1201": WMMA | {"E4M3": "v_wmma_f32_16x16x16_fp8_fp8"},
 }
 MULTIPLIERS = ("Gemm", "AttentionKernel", "MlpKernel", "FusedSampleKernel", "CheckKernel")
+MULTIPLIERS += ("NeighborhoodKernel",)
 UNSTAGED = ("WindowKernel",)  # It multiplies weights from where they lie.
 BYTES = ("AttentionKernel", "CheckKernel", "WindowKernel", "ToFp8Body")  # Masks and FP8.
-NARROW = ("CheckKernel", "SortKernel")  # They have no use for 16-byte accesses.
+# These have no use for 16-byte accesses, or only for loads.
+NARROW = ("CheckKernel", "SortKernel", "CornerSortKernel", "JoinKernel")
+LOADING = ("PointKernel", "RunKernel")
 
 
 @dataclass
@@ -103,7 +106,7 @@ def faults(kernel: Kernel, name: str) -> Iterator[str]:
         needed.append(PRODUCTS[kernel.architecture][element])
     if family not in NARROW:
         needed.append(r"LDG(STS)?\.E\S*\.128" if is_nvidia else "load_(dwordx4|b128)")
-        if family != "PointKernel":
+        if family not in LOADING:
             needed.append(r"STG\.E\S*\.128" if is_nvidia else "store_(dwordx4|b128)")
         needed += ["LDGSTS"] * (is_nvidia and family in MULTIPLIERS)
     yield from (f"has no {each}" for each in needed if not re.search(each, kernel.code))

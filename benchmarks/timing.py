@@ -5,6 +5,7 @@ import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from functools import partial
 from importlib import metadata
 
 import jax
@@ -36,6 +37,12 @@ def race(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, f
                 jax.block_until_ready(run())
                 samples[name].append(time.perf_counter() - start)
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def compiled(function: Callable, *arguments: object) -> tuple[Callable[[], object], float]:
+    """The call, and its temporaries in MB."""
+    program = jax.jit(function).lower(*arguments).compile()
+    return partial(program, *arguments), program.memory_analysis().temp_size_in_bytes / 1e6
 
 
 def print_row(*cells: object) -> None:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from benchmarks.timing import THREADS, describe_machine, print_header, print_row, race
+from benchmarks.timing import THREADS, compiled, describe_machine, print_header, print_row, race
 from jaxops import ops
 from jaxops.models import WindowUNet
 from jaxops.nn import WindowBlock
@@ -76,12 +76,6 @@ def torch_block(block, terms, x):
     return x + f.linear(
         f.gelu(f.linear(f.layer_norm(x, (c,), *block.norm2), *block.up)), *block.down
     )
-
-
-def compiled(function, *arguments):
-    """The call, and its temporaries in MB."""
-    program = jax.jit(function).lower(*arguments).compile()
-    return partial(program, *arguments), program.memory_analysis().temp_size_in_bytes / 1e6
 
 
 def gemm_rate():

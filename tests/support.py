@@ -11,10 +11,14 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 ROOT = Path(__file__).parent.parent
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
 BATCH = 8  # In an op's first case, exactly the arrays that start with this size have a batch.
+both = pytest.mark.parametrize(
+    "implementation", [pytest.param("native", marks=pytest.mark.kernel), "reference"]
+)
 
 
 @dataclass(frozen=True)

@@ -273,8 +273,8 @@ int Call::integers(const char* name, Index lowest, Index highest, Index* values,
 
 float Call::real(const char* name) const { return value_of(state_->attributes.get<float>(name)); }
 
-Activation Call::activation() const {
-  return static_cast<Activation>(integer("activation", 0, static_cast<Index>(Activation::kSilu)));
+Activation Call::activation(const char* name) const {
+  return static_cast<Activation>(integer(name, 0, static_cast<Index>(Activation::kSilu)));
 }
 
 void Call::require(bool condition, const char* message) const {

@@ -60,7 +60,7 @@ class Call {
   // Reads up to `most` integers that are joined by commas, and returns how many there are.
   int integers(const char* name, Index lowest, Index highest, Index* values, int most) const;
   float real(const char* name) const;
-  Activation activation() const;
+  Activation activation(const char* name = "activation") const;
   void require(bool condition, const char* message) const;
 
   // Ends the checks and has `zero` clear the sums. Returns whether a kernel has anything to write.

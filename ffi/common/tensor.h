@@ -31,6 +31,8 @@ JAXOPS_INLINE Index max(Index a, Index b) { return a > b ? a : b; }
 JAXOPS_INLINE Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 JAXOPS_INLINE Index round_up(Index a, Index b) { return ceil_div(a, b) * b; }
 
+constexpr int kGroup = 32;  // Packed weights are cut into slabs this deep.
+
 JAXOPS_INLINE Index byte_width(DType dtype) {
   return dtype <= DType::kS32 ? 4 : dtype <= DType::kBF16 ? 2 : 1;
 }

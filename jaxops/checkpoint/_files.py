@@ -44,11 +44,37 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def read_tensors(folder: Path) -> dict[str, np.ndarray]:
+    return _read_safetensors(folder / WEIGHTS, ("",))[0]
+
+
+def read_state_dict(path: Path, prefixes: tuple[str, ...]) -> tuple[dict, dict[str, str]]:
+    """The tensors of one file whose names start with any of `prefixes`, and its metadata."""
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is not a file.")
+    with path.open("rb") as file:
+        start = file.read(9)
+    # PyTorch writes a zip archive or a pickle. Safetensors has a length, and then JSON.
+    if start.endswith(b"{") or not start.startswith((b"PK\x03\x04", b"\x80")):
+        return _read_safetensors(path, prefixes)
+    torch = require("torch", "torch")
+    try:
+        loaded = torch.load(path, map_location="cpu", weights_only=True)
+        chosen = {name: x for name, x in loaded.items() if name.startswith(prefixes)}
+        return {name: x.detach().float().numpy() for name, x in chosen.items()}, {}
+    except Exception as error:  # The unpickler raises whatever it runs into.
+        raise ValueError(
+            f"{path} is cut off, damaged or not a flat state dict of tensors "
+            f"({type(error).__name__})."
+        ) from error
+
+
+def _read_safetensors(path: Path, prefixes: tuple[str, ...]) -> tuple[dict, dict[str, str]]:
     safetensors = require("safetensors", "hub")
     try:
-        with safetensors.safe_open(folder / WEIGHTS, "numpy") as file:
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        with safetensors.safe_open(path, "numpy") as file:
+            names = [name for name in file.keys() if name.startswith(prefixes)]  # noqa: SIM118
+            return {name: file.get_tensor(name) for name in names}, file.metadata() or {}
     except (safetensors.SafetensorError, TypeError, AttributeError) as error:
         raise ValueError(
-            f"{folder / WEIGHTS} is cut off, damaged or not safetensors of floats: {error}."
+            f"{path} is cut off, damaged or not safetensors of floats: {error}."
         ) from None

@@ -1,5 +1,6 @@
 """Makes layers from the tensors of a PyTorch state dict."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,8 +15,16 @@ _LISTED = 5
 class StateDict:
     """Hands out tensors as f32 NumPy arrays, and gathers every fault for `finish` to report."""
 
-    def __init__(self, tensors: Mapping[str, np.ndarray], source: str) -> None:
+    def __init__(
+        self,
+        tensors: Mapping[str, np.ndarray],
+        source: str,
+        renamed: Mapping[str, str] | None = None,
+    ) -> None:
+        """`renamed` has regular expressions, and what replaces each in the tensors' names."""
         self._unused = dict(tensors)
+        for pattern, text in (renamed or {}).items():
+            self._unused = {re.sub(pattern, text, name): x for name, x in self._unused.items()}
         self._source = source
         self._faults: list[str] = []
 

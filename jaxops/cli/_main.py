@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 
 import jax
 
-from jaxops.cli import _info, _segment, _verify
+from jaxops.cli import _info, _segment, _train_naf, _upsample, _verify
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,6 +25,8 @@ def _parser() -> argparse.ArgumentParser:
     for name, declare, run in (
         ("demo", _segment.declare_demo, _segment.demo),
         ("segment", _segment.declare_segment, _segment.segment),
+        ("upsample", _upsample.declare_upsample, _upsample.upsample),
+        ("train-naf", _train_naf.declare_train_naf, _train_naf.train_naf),
         ("info", None, _info.info),
         ("verify", _verify.declare_verify, _verify.verify),
     ):

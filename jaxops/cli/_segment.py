@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxops._core.extras import require
 from jaxops.media import overlay, read_image
-from jaxops.media._write import LOSSLESS, check_destination, write_image
+from jaxops.media._write import LOSSLESS, check_destination, check_distinct, write_image
 from jaxops.models import Prompt, Sam2
 from jaxops.models.sam2._pictures import check_prompt
 
@@ -93,9 +93,7 @@ def _check_outputs(arguments: argparse.Namespace, *inputs: Path) -> None:
         check_destination(arguments.mask, LOSSLESS)
     if arguments.overlay:
         check_destination(arguments.overlay)
-    files = [path.resolve() for path in (*inputs, *outputs)]
-    if repeated := [path for path in files if files.count(path) > 1]:
-        raise ValueError(f"{repeated[0]} is named twice, and would be overwritten.")
+    check_distinct(*inputs, *outputs)
 
 
 def _run(arguments: argparse.Namespace, image: np.ndarray, prompt: Prompt) -> None:

@@ -121,7 +121,34 @@ def _window(kind: Any, shape: tuple, window: int, heads: int, form: str = "plain
     return Trial("window_block", f"{kind}, {form}, {c}", call, tuple(shapes), kind == "fp8")
 
 
+def _normed_conv(x: Array, kernel: Array, scale: Array) -> Array:
+    fused: dict[str, Any] = {"norm": (scale, scale), "norm_groups": 8, "pre_activation": "silu"}
+    return ops.conv2d(x, kernel / 16, padding=1, padding_mode="reflect", **fused)
+
+
+def _neighbors(label: str, fine: tuple, coarse: tuple, points: int = 0, **window: Any) -> Trial:
+    shapes = (*fine, 2, 64), (*coarse, 2, 64), (*coarse, 2, 136)
+    if not points:
+        return _trial(ops.neighborhood_upsample, label, *shapes, **window)
+
+    def call(q: Array, k: Array, v: Array, uv: Array) -> Array:
+        # Multiples of 2^-7 lie between the same pixels however a device rounds.
+        uv = 0.5 + (uv - lax.stop_gradient(uv) + jnp.round(32 * uv.astype("f4"))) / 128
+        return ops.neighborhood_sample(q, k, v, uv, **window)
+
+    return Trial("neighborhood_sample", label, call, (*shapes, (points, 2)))
+
+
+def _rope2d(label: str, shape: tuple[int, ...], count: int, **options: Any) -> Trial:
+    def call(x: Array, periods: Array) -> Array:
+        return ops.rope2d(x, 2 + jnp.square(periods.astype("f4")), **options)
+
+    return Trial("rope2d", label, call, (shape, (count,)))
+
+
 TRIALS = [
+    _trial(ops.adaptive_avg_pool, "overlapping", (2, 37, 50, 64), size=(8, 16)),
+    _trial(ops.adaptive_avg_pool, "planar", (21, 32, 48), size=(8, 12), planar=True),
     _trial(ops.add, "ragged", (700, 33), (700, 33)),
     Trial(
         "attention",
@@ -136,6 +163,7 @@ TRIALS = [
     _trial(ops.conv2d, "dense", (2, 20, 21, 32), (3, 3, 32, 40), (40,), padding=1),
     _trial(ops.conv2d, "grouped", (9, 11, 6), (2, 3, 3, 10), stride=2, groups=2),
     _trial(ops.conv2d, "depthwise", (19, 35, 72), (7, 7, 1, 72), padding=3, groups=72),
+    Trial("conv2d", "group norm", _normed_conv, ((2, 36, 40, 32), (3, 3, 32, 40), (32,))),
     _deformable("heads of 32", 700, 32),
     _deformable("ragged, atomics", 50, 7, deterministic=False),
     _deformable("discrete", 50, 16, sampling="discrete"),
@@ -155,10 +183,16 @@ TRIALS = [
     _mlp(96, 384),
     _mlp(192, 200),
     _mlp(256, 144),
+    _neighbors("whole ratio", (80, 80), (10, 10), 600, kernel_size=9),
+    _neighbors("uneven, zeros", (25, 31), (10, 9), 70, kernel_size=5, border="zero"),
+    _neighbors("whole ratio", (48, 80), (3, 10), kernel_size=3, border="zero"),
+    _neighbors("uneven", (25, 31), (10, 9), kernel_size=9),
     _trial(ops.patch_embed, "planar", (3, 60, 70), (7, 7, 3, 96), (96,), planar=True),
     _trial(ops.patch_expand, "with a skip", (9, 11, 64), (18, 22, 40), (64, 160), (160,)),
     _trial(ops.patch_merge, "ragged", (2, 18, 22, 21), (84, 50), (50,)),
     _trial(ops.rope, "with a tail", (2, 150, 64), (64, 64), (64, 64), rotated=128),
+    _rope2d("heads of 64", (20, 30, 256), 16, heads=4),
+    _rope2d("planar, ragged", (2, 36, 9, 21), 3, heads=3, planar=True),
     _trial(ops.softmax, "short rows", (900, 7)),
     _trial(ops.softmax, "long rows", (5, 4096)),
     Trial("to_fp8", "saturating", lambda x: ops.to_fp8(256 * x).astype(x.dtype), ((90, 77),), True),

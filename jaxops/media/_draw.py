@@ -1,7 +1,7 @@
-"""Draws masks over a picture."""
+"""Draws masks over a picture, and features as one."""
 
 import numpy as np
-from jaxtyping import Bool, UInt8
+from jaxtyping import Bool, Float, UInt8
 from numpy.typing import ArrayLike
 
 from jaxops.models.sam2._pictures import check_image
@@ -33,3 +33,18 @@ def overlay(image: ArrayLike, masks: Bool[np.ndarray, "*n h w"]) -> UInt8[np.nda
         np.copyto(result, result // 2 + colour // 2, where=mask[..., None])
         np.copyto(result, colour, where=_outline(mask, 1 + max(size) // 500)[..., None])
     return result
+
+
+def feature_pictures(*maps: Float[np.ndarray, "h w c"]) -> list[UInt8[np.ndarray, "h w 3"]]:
+    """Each map's first three principal components as colours. The first map defines them."""
+    tokens = np.asarray(maps[0], np.float64).reshape(-1, maps[0].shape[-1])
+    centred = tokens - tokens.mean(0)
+    axes = np.zeros((tokens.shape[1], 3), np.float32)
+    found = np.linalg.eigh(centred.T @ centred)[1][:, ::-1][:, :3]
+    # An axis's sign is arbitrary, so it is chosen.
+    axes[:, : found.shape[1]] = found * np.sign(found[abs(found).argmax(0), range(found.shape[1])])
+    low, high = np.percentile(tokens @ axes, [1, 99], 0)
+    colours = (
+        (np.asarray(x, np.float32) @ axes - low) / np.maximum(high - low, 1e-30) for x in maps
+    )
+    return [(255 * x.clip(0, 1)).round().astype(np.uint8) for x in colours]

@@ -1,13 +1,12 @@
 """Writes pictures so that a file is either whole or untouched."""
 
 import os
-import shutil
-import tempfile
 from pathlib import Path
 
 import numpy as np
 
 from jaxops._core.extras import require
+from jaxops._core.files import replacing
 
 LOSSLESS = (".png", ".tif", ".tiff", ".bmp")
 FORMATS = (*LOSSLESS, ".jpg", ".jpeg", ".webp")
@@ -27,10 +26,12 @@ def check_destination(path: Path, suffixes: tuple[str, ...] = FORMATS) -> None:
 
 
 def write_image(path: Path, image: np.ndarray) -> None:
-    target = path.resolve()  # Writes through a link, and does not replace it.
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".jaxops-") as folder:
-        draft = Path(folder, path.name)
+    with replacing(path) as draft:
         require("PIL.Image", "image").fromarray(image).save(draft)
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
+
+
+def check_distinct(*paths: Path | None) -> None:
+    """Raises if an output would take the place of an input, or of another output."""
+    files = [path.resolve() for path in paths if path]
+    if repeated := [path for path in files if files.count(path) > 1]:
+        raise ValueError(f"{repeated[0]} is named twice, and would be overwritten.")

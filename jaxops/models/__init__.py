@@ -1,13 +1,20 @@
 """Pretrained models, in pure JAX over `jaxops.ops`."""
 
 from jaxops.models._deformable import deformable_layers
+from jaxops.models._dinov2 import Dinov2, Dinov2Output
 from jaxops.models._swin import Swin, SwinOutput
 from jaxops.models._window_unet import WindowUNet
+from jaxops.models.naf._model import Naf, NafGuide
+from jaxops.models.naf._pixal3d import pixal3d_conditioning, project_voxels
 from jaxops.models.sam2._model import Sam2
 from jaxops.models.sam2._types import EncodedImage, Prompt, Sam2Features, Sam2Masks, Segmentation
 
 __all__ = [
+    "Dinov2",
+    "Dinov2Output",
     "EncodedImage",
+    "Naf",
+    "NafGuide",
     "Prompt",
     "Sam2",
     "Sam2Features",
@@ -17,4 +24,6 @@ __all__ = [
     "SwinOutput",
     "WindowUNet",
     "deformable_layers",
+    "pixal3d_conditioning",
+    "project_voxels",
 ]

@@ -1,7 +1,6 @@
 """Swin Transformer (v1)."""
 
 import os
-import re
 from dataclasses import replace
 from typing import Any, Self
 
@@ -24,6 +23,7 @@ _EPS = 1e-5  # Of the norms outside the blocks, whatever the configuration says.
 # From the names of transformers' modules to those of its files.
 _RENAMED = {
     r"^swin\.": "",
+    r".*position_index$": "unused",
     r"\.q_proj\.": ".self.query.",
     r"\.k_proj\.": ".self.key.",
     r"\.v_proj\.": ".self.value.",
@@ -84,8 +84,8 @@ class Swin:
         folder = _files.locate(name)
         settings = Settings(_files.read_config(folder), str(name), "Swin", "swin")
         settings.require({"hidden_act": "gelu", "use_absolute_embeddings": False})
-        tensors = _with_file_names(_files.read_tensors(folder))
-        state = StateDict(tensors, str(name))
+        tensors = _files.read_tensors(folder)
+        state = StateDict(tensors, str(name), _RENAMED)
         c, side = settings.get("embed_dim", 96), settings.get("patch_size", 4)
         stages = _stages(state, settings, c)
         last, eps = c * 2 ** (len(stages) - 1), settings.get("layer_norm_eps", _EPS)
@@ -143,12 +143,6 @@ def _run(model: Swin, pixels: Array, key: Array | None) -> SwinOutput:
     pooled = features.mean((-3, -2))
     logits = None if model.classifier is None else model.classifier(pooled)
     return SwinOutput(tuple(maps), features, pooled, logits)
-
-
-def _with_file_names(tensors: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-    for pattern, name in _RENAMED.items():
-        tensors = {re.sub(pattern, name, key): tensor for key, tensor in tensors.items()}
-    return {key: tensor for key, tensor in tensors.items() if not key.endswith("position_index")}
 
 
 def _merge(state: StateDict, stage: int, c: int) -> SwinMerge:

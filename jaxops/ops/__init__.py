@@ -7,13 +7,16 @@ from jaxops.ops._dense import linear, mlp
 from jaxops.ops._fp8 import to_fp8
 from jaxops.ops._fused_deformable import fused_deformable_attention
 from jaxops.ops._layout import add, max_pool2, upsample_add, window_partition, window_unpartition
+from jaxops.ops._neighborhood import neighborhood_sample, neighborhood_upsample
 from jaxops.ops._norm import layer_norm, softmax
-from jaxops.ops._rope import rope
+from jaxops.ops._pool import adaptive_avg_pool
+from jaxops.ops._rope import rope, rope2d
 from jaxops.ops._window.block import WindowWeights, pack_window_weights, window_block
 from jaxops.ops._window.stages import patch_expand, patch_merge, token_embed
 
 __all__ = [
     "WindowWeights",
+    "adaptive_avg_pool",
     "add",
     "attention",
     "conv2d",
@@ -23,11 +26,14 @@ __all__ = [
     "linear",
     "max_pool2",
     "mlp",
+    "neighborhood_sample",
+    "neighborhood_upsample",
     "pack_window_weights",
     "patch_embed",
     "patch_expand",
     "patch_merge",
     "rope",
+    "rope2d",
     "softmax",
     "to_fp8",
     "token_embed",

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +10,19 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxops._core import options
-from jaxops._core.op import define_op
+from jaxops._core.op import as_array, define_op
 from jaxops._core.plan import Preference
 from jaxops._core.selection import Implementation
-from jaxops.ops._math import Activation, activate, activation_code, in_dtype_of_weight, plus
+from jaxops.ops._math import (
+    Activation,
+    activate,
+    activation_code,
+    in_dtype_of_weight,
+    map_sizes,
+    normalize,
+    plus,
+    row_floats,
+)
 
 Pair: TypeAlias = int | tuple[int, int]
 Padding: TypeAlias = int | tuple[Pair, Pair]
@@ -79,11 +88,24 @@ def _convolve(x: Array, kernel: Array, groups: int, o: Mapping[str, int]) -> Arr
     return grouped(x, kernel)
 
 
+def _group_norm(x: Array, scale: Array, bias: Array | None, groups: int, eps: float) -> Array:
+    h, w, c = x.shape
+    standardize = partial(normalize, scale=jnp.ones((), x.dtype), bias=None, eps=eps)
+    x = jax.vmap(standardize, 2, 2)(x.reshape(h, w, groups, c // groups)).reshape(x.shape)
+    return plus(x * scale[None, None], bias)
+
+
 def _conv2d_reference(
-    x: Array, kernel: Array, bias: Array | None, groups: int, activation: int, **geometry: int
+    x: Array, kernel: Array, bias: Array | None, norm_scale: Any, norm_bias: Any, **o: Any
 ) -> Array:
-    product = in_dtype_of_weight(partial(_convolve, groups=groups, o=geometry), x, kernel)
-    return activate(plus(product, bias), activation)
+    if norm_scale is not None and x.size:
+        x = _group_norm(x, norm_scale, norm_bias, o["norm_groups"], o["eps"])
+    x = activate(x, o["pre_activation"])
+    if o["reflect"]:
+        x = jnp.pad(x, [(o["top"], o["bottom"]), (o["left"], o["right"]), (0, 0)], "reflect")
+        o |= dict.fromkeys(("top", "bottom", "left", "right"), 0)
+    product = in_dtype_of_weight(partial(_convolve, groups=o["groups"], o=o), x, kernel)
+    return activate(plus(product, bias), o["activation"])
 
 
 def _conv2d_sizes(sizes: Mapping[str, int], groups: int, **geometry: int) -> dict[str, int]:
@@ -97,7 +119,28 @@ def _conv2d_sizes(sizes: Mapping[str, int], groups: int, **geometry: int) -> dic
             f"`kernel` must take {sizes['c'] // groups} channels, for the {sizes['c']} of `x` in "
             f"{groups} group(s), but takes {sizes['g']}. Its layout is [kh, kw, in / groups, out]."
         )
-    return _output_size(sizes["h"], sizes["w"], sizes, geometry)
+    if sizes["c"] % geometry["norm_groups"]:
+        raise ValueError(
+            f"`norm_groups` must divide the {sizes['c']} channels of `x`, "
+            f"got {geometry['norm_groups']}."
+        )
+    size = sizes["h"], sizes["w"]
+    margins = max(geometry["top"], geometry["bottom"]), max(geometry["left"], geometry["right"])
+    if geometry["reflect"] and (margins[0] >= size[0] or margins[1] >= size[1]):
+        raise ValueError(
+            f"to reflect, `padding` must be below the size of `x`, {size}; got {margins}."
+        )
+    return _output_size(*size, sizes, geometry)
+
+
+def _workspace(role: str, x: Any, norm_scale: Any = None, **o: Any) -> int:
+    """See ffi/ops/conv/gpu_input.cu."""
+    if norm_scale is None and not o["pre_activation"]:
+        return 0
+    h, w, c = x.shape[-3:]
+    return row_floats(h * w * c, x.dtype) + row_floats(
+        3 * o["norm_groups"] * -(-h * w // 1024), "f4"
+    )
 
 
 def _mixes_channels(x: Any, kernel: Any, groups: int, **_: Any) -> bool:
@@ -106,9 +149,10 @@ def _mixes_channels(x: Any, kernel: Any, groups: int, **_: Any) -> bool:
 
 _conv2d = define_op(
     "conv2d",
-    inputs={"x": "*b h w c", "kernel": "i j g o", "bias": "o"},
+    inputs={"x": "*b h w c", "kernel": "i j g o", "bias": "o", "norm_scale": "c", "norm_bias": "c"},
     output="*b y x o",
-    optional=("bias",),
+    optional=("bias", "norm_scale", "norm_bias"),
+    gpu_workspace=_workspace,
     derive=_conv2d_sizes,
     reference=_conv2d_reference,
     prefer_reference={"gpu": Preference("unless depthwise", _mixes_channels)},
@@ -125,13 +169,12 @@ def _patch_embed_reference(
     **geometry: int,
 ) -> Array:
     pixels = jnp.moveaxis(pixels, 0, -1) if planar else pixels
-    return plus(
-        _conv2d_reference(pixels, kernel, bias, groups=1, activation=0, **geometry), position
-    )
+    product = in_dtype_of_weight(partial(_convolve, groups=1, o=geometry), pixels, kernel)
+    return plus(plus(product, bias), position)
 
 
 def _patch_embed_sizes(sizes: Mapping[str, int], planar: bool, **geometry: Any) -> dict[str, int]:
-    h, w, c = (sizes[axis] for axis in (("w", "c", "h") if planar else ("h", "w", "c")))
+    h, w, c = map_sizes(sizes, planar)
     if c != sizes["g"]:
         raise ValueError(
             f"`kernel` takes {sizes['g']} channels but `pixels` has {c}, read as "
@@ -167,21 +210,41 @@ def conv2d(
     padding: Padding = 0,
     groups: int = 1,
     activation: Activation = None,
+    padding_mode: Literal["zeros", "reflect"] = "zeros",
+    norm: tuple[Float[Array, "c"], Float[Array, "c"] | None] | None = None,
+    norm_groups: int = 1,
+    eps: float = 1e-5,
+    pre_activation: Activation = None,
     implementation: Implementation = None,
 ) -> Float[Array, "*b y x o"]:
     """Cross-correlates `x` with `kernel`, as the convolution layers of Flax and PyTorch do.
 
     Args:
       stride: One number, or (rows, columns).
-      padding: Zeros on every side: one number, (rows, columns), or ((top, bottom), (left, right)).
+      padding: On every side: one number, (rows, columns), or ((top, bottom), (left, right)).
       groups: Output `o` reads only group `o // (outputs / groups)`; `groups = c` is depthwise.
       activation: Applied after the bias; see `linear`.
+      padding_mode: With "reflect", index -1 reads index 1. It must be smaller than the image.
+      norm: The (scale, bias) of a group norm of `x`. Each of `norm_groups` runs of channels is
+        normalised over the whole image, with `eps` added to its variance.
+      pre_activation: Applied after that norm, and before the padding.
       implementation: "native" (never falls back), "reference", or the best.
     """
+    if not isinstance(padding_mode, str) or padding_mode not in ("zeros", "reflect"):
+        raise ValueError(
+            f'conv2d: `padding_mode` must be "zeros" or "reflect", got {padding_mode!r}.'
+        )
+    scale, shift = (None, None) if norm is None else options.two("conv2d", "norm", norm)
     return _conv2d(
         x,
         kernel,
         bias,
+        None if norm is None else as_array("conv2d", "norm_scale", scale),
+        shift,
+        reflect=padding_mode == "reflect",
+        norm_groups=options.integer("conv2d", "norm_groups", norm_groups, 1),
+        eps=options.real("conv2d", "eps", eps, 0),
+        pre_activation=activation_code("conv2d", pre_activation, "pre_activation"),
         groups=options.integer("conv2d", "groups", groups, 1),
         activation=activation_code("conv2d", activation),
         **_geometry("conv2d", stride, padding),

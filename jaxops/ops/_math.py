@@ -1,6 +1,6 @@
 """Plain-JAX pieces that several references share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
@@ -19,10 +19,10 @@ ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
 }
 
 
-def activation_code(op: str, activation: Any) -> int:
+def activation_code(op: str, activation: Any, name: str = "activation") -> int:
     names = list(ACTIVATIONS)
     if not isinstance(activation, str | None) or activation not in names:
-        raise ValueError(f"{op}: `activation` must be one of {names}, got {activation!r}.")
+        raise ValueError(f"{op}: `{name}` must be one of {names}, got {activation!r}.")
     return names.index(activation)
 
 
@@ -44,7 +44,8 @@ def normalize(x: Array, scale: Array | None, bias: Array | None, eps: float) -> 
     if scale is None:
         return x
     # The second subtraction removes the first mean's rounding error, which may dwarf the deviation.
-    x = x - lax.stop_gradient(x.mean())
+    # Rounding that mean keeps XLA from fusing its division into some of the uses of `x` only.
+    x = x - lax.reduce_precision(lax.stop_gradient(x.mean()), jnp.finfo(x.dtype).nexp, 22)
     x = x - x.mean()
     return plus(x * lax.rsqrt(jnp.square(x).mean() + eps) * scale, bias)
 
@@ -73,6 +74,11 @@ def unpartition(windows: Array, h: int, w: int) -> Array:
     down, across = -(-h // rows), -(-w // columns)
     x = windows.reshape(down, across, rows, columns, *rest).swapaxes(1, 2)
     return x.reshape(down * rows, across * columns, *rest)[:h, :w]
+
+
+def map_sizes(sizes: Mapping[str, int], planar: bool) -> tuple[int, ...]:
+    """The height, width and channels of a map whose axes a signature calls `h w c`."""
+    return tuple(sizes[axis] for axis in ("wch" if planar else "hwc"))
 
 
 def halved(name: str, h: int, w: int) -> dict[str, int]:

@@ -1,13 +1,15 @@
 """Rotary position embedding."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxops._core import options
 from jaxops._core.op import define_op
 from jaxops._core.selection import Implementation
+from jaxops.ops._math import map_sizes
 
 _ALL_ROWS = 2**63 - 1
 
@@ -58,3 +60,63 @@ def rope(
         _ALL_ROWS if rotated is None else options.integer("rope", "rotated", rotated, 0, _ALL_ROWS)
     )
     return _rope(x, cos, sin, rotated=rows, implementation=implementation)
+
+
+def _rope2d_reference(x: Array, periods: Array, heads: int, planar: bool) -> Array:
+    x = jnp.moveaxis(x, 0, -1) if planar else x
+    h, w, _ = x.shape
+    centres = ((2 * np.arange(n) + 1 - n) / max(n, 1) for n in (h, w))
+    down, across = (2 * np.pi * c.astype(x.dtype)[:, None] / periods[None] for c in centres)
+
+    def table(function: Callable[[Array], Array]) -> Array:
+        halves = jnp.broadcast_arrays(function(down)[:, None], function(across)[None])
+        return jnp.concatenate(halves, -1)[:, :, None]
+
+    cos, sin = table(jnp.cos), table(jnp.sin)
+    a, b = jnp.split(x.reshape(h, w, heads, 4 * len(periods)), 2, -1)
+    return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], -1).reshape(x.shape)
+
+
+def _rope2d_sizes(sizes: Mapping[str, int], heads: int, planar: bool) -> dict[str, int]:
+    h, w, c = map_sizes(sizes, planar)
+    if c != 4 * heads * sizes["f"]:
+        raise ValueError(
+            f"`x` must have 4 channels for each of the {heads} `heads` and {sizes['f']} `periods`, "
+            f"so {4 * heads * sizes['f']}, but has {c}."
+        )
+    return {"y": h, "x": w, "o": c}
+
+
+_rope2d = define_op(
+    "rope2d",
+    inputs={"x": "*b h w c", "periods": "f"},
+    output="*b y x o",
+    derive=_rope2d_sizes,
+    reference=_rope2d_reference,
+)
+
+
+def rope2d(
+    x: Float[Array, "*b h w c"],
+    periods: Float[Array, "f"],
+    *,
+    heads: int,
+    planar: bool = False,
+    implementation: Implementation = None,
+) -> Float[Array, "*b h w c"]:
+    """Axial rotary embedding of a map whose sides span [-1, 1], as in DINOv3 and NAF.
+
+    A head has `4 f` channels, and channel `i` pairs with `i + 2 f`. The first `f` pairs turn by
+    `2 pi y / periods`, and the others by `2 pi x / periods`, at the pixel's centre.
+
+    Args:
+      planar: Whether `x` is `[*b, c, h, w]`. The output has its channels last either way.
+      implementation: "native" (never falls back), "reference", or the best.
+    """
+    return _rope2d(
+        x,
+        periods,
+        heads=options.integer("rope2d", "heads", heads, 1),
+        planar=options.flag("rope2d", "planar", planar),
+        implementation=implementation,
+    )

@@ -11,6 +11,7 @@ every_dtype = pytest.mark.parametrize("dtype", TOLERANCE)
 halves = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 MULTIPLYING = ("attention", "conv2d", "linear", "mlp", "patch_embed", "window_attention")
 MULTIPLYING += ("patch_expand", "patch_merge", "token_embed", "window_block")
+MULTIPLYING += ("neighborhood_sample", "neighborhood_upsample")
 WITH_BACKWARD = [case for case in CASES if registered_ops()[case.op].has_backward]
 
 

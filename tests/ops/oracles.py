@@ -41,9 +41,22 @@ def mlp(x, weight1, bias1, weight2, bias2, activation="gelu", residual=None, **n
     return linear(linear(x, weight1, bias1, activation, **norm), weight2, bias2, residual=residual)
 
 
-def conv2d(x, kernel, bias=None, stride=1, padding=0, groups=1, activation=None):
+def _group_norm(x, scale, bias, groups, eps):
+    parts = [
+        (part - part.mean((-3, -2, -1), keepdims=True))
+        / np.sqrt(part.var((-3, -2, -1), keepdims=True) + eps)
+        for part in np.split(x, groups, -1)
+    ]
+    return np.concatenate(parts, -1) * scale + _or_zero(bias)
+
+
+def conv2d(x, kernel, bias=None, stride=1, padding=0, groups=1, activation=None, **more):
     (kh, kw, ci, co), (sy, sx) = kernel.shape, _pair(stride)
-    x = np.pad(x, [(0, 0)] * (x.ndim - 3) + [*map(_pair, _pair(padding)), (0, 0)])
+    if "norm" in more and x.size:
+        x = _group_norm(x, *more["norm"], more.get("norm_groups", 1), more.get("eps", 1e-5))
+    x = _ACTIVATIONS[more.get("pre_activation")](x)
+    margins = [(0, 0)] * (x.ndim - 3) + [*map(_pair, _pair(padding)), (0, 0)]
+    x = np.pad(x, margins, more.get("padding_mode", "constant"))
     h, w = (x.shape[-3] - kh) // sy + 1, (x.shape[-2] - kw) // sx + 1
     out = np.zeros((*x.shape[:-3], h, w, co))
     for i, j, g in np.ndindex(kh, kw, groups):
@@ -182,3 +195,70 @@ def fused_deformable_attention(
     out = deformable_attention(value, level_shapes, locations, weights, counts, **options)
     out = out.reshape(*query.shape[:-1], heads * width)
     return out if output is None else linear(out, *output)
+
+
+def adaptive_avg_pool(x, size, planar=False):
+    x = np.moveaxis(x, -3, -1) if planar else x
+    (h, w), (rows, columns) = x.shape[-3:-1], _pair(size)
+    out = np.zeros((*x.shape[:-3], rows, columns, x.shape[-1]))
+    for y, i in np.ndindex(rows, columns):
+        down = slice(math.floor(y * h / rows), math.ceil((y + 1) * h / rows))
+        across = slice(math.floor(i * w / columns), math.ceil((i + 1) * w / columns))
+        out[..., y, i, :] = x[..., down, across, :].mean((-3, -2))
+    return out
+
+
+def rope2d(x, periods, heads, planar=False):
+    x = np.moveaxis(x, -3, -1) if planar else x
+    (h, w), out = x.shape[-3:-1], np.zeros(x.shape)
+    for y, i in np.ndindex(h, w):
+        turns = np.concatenate([((2 * y + 1) / h - 1) / periods, ((2 * i + 1) / w - 1) / periods])
+        halves = x[..., y, i, :].reshape(*x.shape[:-3], heads, 2, len(turns))
+        z = (halves[..., 0, :] + 1j * halves[..., 1, :]) * np.exp(2j * np.pi * turns)
+        out[..., y, i, :] = np.stack([z.real, z.imag], -2).reshape(*x.shape[:-3], x.shape[-1])
+    return out
+
+
+def _dilated_window(pixel, fine, step, kernel_size, border):
+    """NATTEN's rule: the nearest pixels that are a multiple of `step` away."""
+    if border == "zero":
+        return pixel + step * (np.arange(kernel_size) - kernel_size // 2)
+    members = np.arange(pixel % step, fine, step)
+    return members[np.argsort(abs(members - pixel), kind="stable")[:kernel_size]]
+
+
+def neighborhood_upsample(q, k, v, kernel_size, border="shift"):
+    """Enlarges the keys and values to the fine map, with zeros around it, and attends there."""
+    sides = list(zip(q.shape[-4:-2], k.shape[-4:-2], strict=True))
+    for axis, (fine, coarse) in zip((-4, -3), sides, strict=True):
+        nearest = (2 * np.arange(fine) + 1) * coarse // (2 * fine)
+        k, v = (
+            np.concatenate([x.take(nearest, axis), 0 * x.take([0], axis)], axis) for x in (k, v)
+        )
+    out = np.zeros((*q.shape[:-1], v.shape[-1]))
+    windows = [
+        [_dilated_window(i, fine, fine // coarse, kernel_size, border) for i in range(fine)]
+        for fine, coarse in sides
+    ]
+    for y, x in np.ndindex(q.shape[-4:-2]):
+        rows = windows[0][y].clip(-1, sides[0][0]).repeat(kernel_size)
+        columns = np.tile(windows[1][x].clip(-1, sides[1][0]), kernel_size)
+        scores = (k[..., rows, columns, :, :] * q[..., y, x, None, :, :]).sum(-1).swapaxes(-1, -2)
+        weights = softmax(scores / math.sqrt(max(q.shape[-1], 1))).swapaxes(-1, -2)
+        out[..., y, x, :, :] = (weights[..., None] * v[..., rows, columns, :, :]).sum(-3)
+    return out
+
+
+def bilinear(x, uv):
+    """Samples `[*b, h, w, heads, c]` at clamped points. A pixel's share is a tent function."""
+    down, across = (
+        np.maximum(1 - abs((uv[..., axis, None] * n - 0.5).clip(0, n - 1) - np.arange(n)), 0)
+        for axis, n in ((1, x.shape[-4]), (0, x.shape[-3]))
+    )
+    return np.einsum(
+        "...ny,...nx,...yxhc->...nhc", down, across, x, optimize=bool(x.size and uv.size)
+    )
+
+
+def neighborhood_sample(q, k, v, uv, **window):
+    return bilinear(neighborhood_upsample(q, k, v, **window), uv)

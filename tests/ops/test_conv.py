@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from jaxops import ops
 from tests.ops import oracles
-from tests.support import Case, assert_close, normal
+from tests.support import Case, assert_close, both, normal
 
 
 def weights(kernel):
@@ -23,8 +23,24 @@ def patches(label, pixels, kernel, **options):
     return Case(label, ops.patch_embed, oracles.patch_embed, **arrays | options)
 
 
+def normed(c, groups, **options):
+    return {
+        "norm": (normal(c), normal(c)),
+        "norm_groups": groups,
+        "pre_activation": "silu",
+    } | options
+
+
+REFLECT = {"padding_mode": "reflect"}
 CASES = [
-    conv("grouped", (8, 5, 6, 4), (3, 2, 2, 6), stride=(2, 1), padding=1, groups=2),
+    conv("grouped", (8, 5, 6, 4), (3, 2, 2, 6), stride=(2, 1), padding=1, groups=2, **normed(4, 2)),
+    conv("winograd", (2, 33, 34, 24), (3, 3, 24, 17), padding=1, **normed(24, 8, **REFLECT)),
+    conv("reflected", (5, 6, 3), (3, 4, 3, 20), padding=((4, 1), (0, 5)), stride=(1, 2), **REFLECT),
+    conv(
+        "depthwise-normed", (6, 7, 9), (3, 3, 1, 9), padding=2, groups=9, **normed(9, 3, **REFLECT)
+    ),
+    conv("activated", (3, 3, 70), (1, 1, 70, 5), pre_activation="relu"),
+    conv("by-patches", (9, 11, 48), (3, 3, 48, 70), padding=1, groups=1),
     conv("dense", (2, 21, 23, 48), (3, 3, 48, 70), padding=1, activation="gelu"),
     conv("depthwise", (2, 19, 35, 150), (7, 7, 1, 150), padding=3, groups=150, activation="relu"),
     conv("depthwise-strided", (40, 9, 5), (3, 2, 1, 5), stride=(2, 3), padding=4, groups=5),
@@ -46,6 +62,14 @@ def test_by_hand():
     kernel = np.array([1.0, 10, 100, 1000]).reshape(2, 2, 1, 1)
     assert ops.conv2d(x, kernel).item() == 4321  # The kernel is not flipped.
     assert ops.conv2d(x, kernel, stride=2, padding=1)[..., 0].tolist() == [[1000, 200], [30, 4]]
+
+
+@both
+def test_a_group_norm_far_from_zero(implementation):
+    case = conv("far", (50, 90, 4), (1, 1, 4, 3), **normed(4, 2))
+    x, *rest = case.inputs()
+    x += np.array([10_000, 10_001, -3000, -3000], "f4")
+    assert_close(case.using(implementation)(x, *rest), case.oracle(x, *rest))
 
 
 def test_the_depthwise_gradient_keeps_no_copy_per_tap():
@@ -77,6 +101,10 @@ def test_any_geometry(groups, inputs, outputs, taps, stride, padding):
         ((3, 3, 1, 6), {"groups": 4}, ValueError, "`groups` must divide the 4 .* the 6"),
         ((3, 3, 3, 6), {}, ValueError, "`kernel` must take 4 channels.* but takes 3"),
         ((6, 3, 4, 6), {}, ValueError, r"padded size \(5, 5\), got \(6, 3\)"),
+        ((3, 3, 4, 6), {"padding": 5, **REFLECT}, ValueError, r"below the size of `x`, \(5, 5\)"),
+        ((3, 3, 4, 6), {"padding_mode": "wrap"}, ValueError, "`padding_mode` must be"),
+        ((3, 3, 4, 6), {"norm_groups": 3}, ValueError, "`norm_groups` must divide the 4"),
+        ((3, 3, 4, 6), {"pre_activation": "tanh"}, ValueError, "`pre_activation` must be one of"),
         ((0, 3, 4, 6), {}, ValueError, r"got \(0, 3\)"),
     ],
 )

@@ -9,8 +9,8 @@ from jaxops import ops
 from jaxops._core import library
 from jaxops.ops._window import reference
 from tests.ops import window_oracles as oracles
-from tests.ops.test_window import OFFSETS, arguments_of, both, dense, layer, stage
-from tests.support import Case, assert_close, custom_calls, normal, widen
+from tests.ops.test_window import OFFSETS, arguments_of, dense, layer, stage
+from tests.support import Case, assert_close, both, custom_calls, normal, widen
 
 FP8 = jnp.float8_e4m3fn
 EVERY_F16 = np.arange(2**16, dtype="u2").view("f2").reshape(256, 256)

@@ -3,7 +3,7 @@ import pytest
 
 from jaxops import ops
 from tests.ops import oracles
-from tests.support import Case, normal
+from tests.support import Case, both, normal
 
 
 def rope(label, x, period, **options):
@@ -11,7 +11,19 @@ def rope(label, x, period, **options):
     return Case(label, ops.rope, oracles.rope, x=normal(*x), **tables, **options)
 
 
+def axial(label, x, count, heads, **options):
+    periods = normal(count, scale=0.2, mean=2)
+    return Case(
+        label, ops.rope2d, oracles.rope2d, x=normal(*x), periods=periods, heads=heads, **options
+    )
+
+
 CASES = [
+    axial("small", (8, 3, 5, 24), 3, 2),
+    axial("whole-vectors", (2, 9, 31, 128), 16, 2),
+    axial("planar", (2, 60, 17, 19), 5, 3, planar=True),
+    axial("planar-wide", (64, 3, 5), 16, 1, planar=True),
+    axial("empty", (3, 0, 4), 1, 1),
     rope("tail", (8, 7, 6), 3, rotated=5),
     rope("wide", (2, 150, 256), 64),
     rope("clamped", (3, 2), 9, rotated=10**12),
@@ -33,3 +45,16 @@ def test_by_hand():
 def test_refusals(table, rotated, message):
     with pytest.raises(ValueError, match=message):
         ops.rope(np.ones((2, table[1])), np.ones(table), np.ones(table), rotated=rotated)
+
+
+@both
+def test_rope2d_by_hand(implementation):
+    x = np.broadcast_to(np.arange(1, 9, dtype="f4"), (3, 5, 8))
+    got = ops.rope2d(x, np.array([1, 10], "f4"), heads=1, implementation=implementation)[0, 3]
+    want = [-4.830127, 4.267511, -6.541548, 1.884814, -1.633975, 4.667799, -3.899763, 8.743425]
+    np.testing.assert_allclose(got, want, atol=1e-5)
+
+
+def test_rope2d_refuses_channels_that_do_not_fit():
+    with pytest.raises(ValueError, match="the 2 `heads` and 3 `periods`, so 24, but has 20"):
+        ops.rope2d(np.ones((2, 2, 20), "f4"), np.ones(3, "f4"), heads=2)

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from jaxops import ops
 from jaxops.ops._window import reference
 from tests.ops import window_oracles as oracles
-from tests.support import Case, assert_close, custom_calls, normal
+from tests.support import Case, assert_close, both, custom_calls, normal
 
 CALL = ("offset", "coarse", "branch_scales", "round_output", "implementation")
 
@@ -115,11 +115,6 @@ def example(kind, window):
     arguments = {"x": x, "kind": kind, "window": window, "heads": 2, "offset": window // 2}
     arguments |= {"norm1": (g1, None), "qkv": (qkv, None), "table": table, "projection": (wo, bo)}
     return arguments | {"norm2": (g2, None), "up": (w1, b1), "down": (w2, b2)}
-
-
-both = pytest.mark.parametrize(
-    "implementation", [pytest.param("native", marks=pytest.mark.kernel), "reference"]
-)
 
 
 @both

@@ -1,11 +1,11 @@
 // Convolution and patch embedding, CPU.
 //
-// What:   out = activation(cross-correlation of x with kernel + bias) + position, zero padded.
+// What:   out = activation(cross-correlation of x with kernel + bias) + position.
 // Tiling: a task gathers the patches of a range of output pixels into a tile, one group's channels
 //         each, and multiplies them as a dense layer; no whole patch matrix is ever stored.
 //         Depthwise convolution has no sum over channels, so there lanes run along the channels.
 #include "ffi/cpu/layer.h"
-#include "ffi/ops/conv/op.h"
+#include "ffi/ops/conv/cpu_input.h"
 
 namespace jaxops::JAXOPS_VARIANT {
 namespace {
@@ -21,16 +21,24 @@ Taps taps_of(const ConvAxis& axis, Index output) {
 }
 
 // Writes one pixel's patch in the kernel's order: row, column, channel. `spare` holds one row of
-// taps.
-void gather_patch(const Convolution& op, Pointer image, Index pixel, Index group, float* patch,
-                  float* spare) {
+// taps, and `patch` has a vector's room after it.
+void gather_patch(const Convolution& op, const ConvInput& input, Index item, Index pixel,
+                  Index group, float* patch, float* spare) {
   const Index channels = op.inputs / op.groups, line = op.across.taps * channels;
   const Taps ys = taps_of(op.down, pixel / op.across.outputs);
   const Taps xs = taps_of(op.across, pixel % op.across.outputs);
   const Index count = xs.last - xs.first;
-  if (ys.last - ys.first < op.down.taps || count < op.across.taps) {
-    copy({}, op.down.taps * line, pointer_to(patch));
+  const bool is_cut = ys.last - ys.first < op.down.taps || count < op.across.taps;
+  if (op.has_prologue() || (is_cut && op.down.reflects)) {
+    for (Index i = 0; i < op.down.taps; ++i) {
+      for (Index j = 0; j < op.across.taps; ++j, patch += channels) {
+        input.read(item, ys.origin + i, xs.origin + j, group * channels, channels, patch);
+      }
+    }
+    return;
   }
+  if (is_cut) copy({}, op.down.taps * line, pointer_to(patch));
+  const Pointer image = op.x[item];
   for (Index i = ys.first; i < ys.last && count > 0; ++i) {
     const Index start = (ys.origin + i) * op.across.size + xs.origin + xs.first;
     float* to = patch + i * line + xs.first * channels;
@@ -51,7 +59,7 @@ void gather_patch(const Convolution& op, Pointer image, Index pixel, Index group
   }
 }
 
-void convolve_by_patches(const Convolution& op, Context& context) {
+void convolve_by_patches(const Convolution& op, const ConvInput& input, Context& context) {
   const Index pixels = op.down.outputs * op.across.outputs, width = op.outputs / op.groups;
   const Index depth = op.inputs / op.groups * op.down.taps * op.across.taps;
   // A task stays within one image if that keeps the rows of `position` evenly spaced.
@@ -61,11 +69,11 @@ void convolve_by_patches(const Convolution& op, Context& context) {
   context.parallel_for(parts.tasks() * op.groups, [&](Index task, Scratch& scratch) {
     const Part part = parts[task / op.groups];
     const Index group = task % op.groups, column = group * width + part.column;
-    const Tile patches = take_tile(part.count, depth, scratch);
+    const Tile patches = take_tile(part.count, depth + kLanes, scratch);
     float* spare = scratch.take(padded(min(op.across.taps, depth)));
     for (Index r = 0; r < part.count && depth > 0; ++r) {
       const Index row = part.first + r;
-      gather_patch(op, op.x[row / pixels], row % pixels, group, patches[r], spare);
+      gather_patch(op, input, row / pixels, row % pixels, group, patches[r], spare);
     }
     const Index item = part.first / pixels, offset = part.first % pixels * op.outputs + column;
     dense_layer(patches, {op.kernel[item] + column, op.outputs}, op.bias[item] + column,
@@ -94,7 +102,7 @@ void depthwise_pixel(const float* corner, Index line, const float* weights, Inde
   JAXOPS_EACH(v, kVectors) store(out + v * kLanes, sums[v]);
 }
 
-void convolve_depthwise(const Convolution& op, Context& context) {
+void convolve_depthwise(const Convolution& op, const ConvInput& input, Context& context) {
   const ConvAxis &down = op.down, &across = op.across;
   // With a stride, fewer outputs keep the staged inputs about as many.
   const Index height = ceil_div(kSide, down.stride), width = ceil_div(kSide, across.stride);
@@ -110,12 +118,9 @@ void convolve_depthwise(const Convolution& op, Context& context) {
     const Index columns = (x1 - x0 - 1) * across.stride + across.taps, step = padded(n);
 
     float* staged = scratch.take(rows * columns * step);
-    const Pointer image = op.x[item] + channel;
     for (Index y = top; y < top + rows; ++y) {
       for (Index x = left; x < left + columns; ++x) {
-        const bool inside = y >= 0 && y < down.size && x >= 0 && x < across.size;
-        load_row(inside ? image + (y * across.size + x) * op.inputs : Pointer{}, n,
-                 staged + ((y - top) * columns + x - left) * step);
+        input.read(item, y, x, channel, n, staged + ((y - top) * columns + x - left) * step);
       }
     }
     float* weights = scratch.take(down.taps * across.taps * step);
@@ -146,13 +151,18 @@ void convolve_depthwise(const Convolution& op, Context& context) {
 }  // namespace
 
 void run(const Conv2d& op, Context& context) {
+  const ConvInput input(op, context);
   if (op.groups > 1 && op.groups == op.inputs && op.groups == op.outputs) {
-    convolve_depthwise(op, context);
+    convolve_depthwise(op, input, context);
+  } else if (suits_winograd(op)) {
+    convolve_by_winograd(op, input, context);
   } else {
-    convolve_by_patches(op, context);
+    convolve_by_patches(op, input, context);
   }
 }
 
-void run(const PatchEmbed& op, Context& context) { convolve_by_patches(op, context); }
+void run(const PatchEmbed& op, Context& context) {
+  convolve_by_patches(op, {op, context}, context);
+}
 
 }  // namespace jaxops::JAXOPS_VARIANT

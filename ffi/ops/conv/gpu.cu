@@ -6,7 +6,7 @@
 //         1 their inputs slide through its registers, so a tap costs one load for all four.
 #include "ffi/gpu/elementwise.h"
 #include "ffi/gpu/gemm.h"
-#include "ffi/ops/conv/op.h"
+#include "ffi/ops/conv/gpu_input.h"
 
 namespace jaxops::gpu {
 namespace {
@@ -52,8 +52,9 @@ struct ConvProblem {
     JAXOPS_DEVICE const T* element(int i, Index k) const {
       if (i >= corner.rows || k >= depth) return nullptr;
       const Index channel = p.group_inputs.split(k);
-      const Index column = notes[i].x + p.taps_across.split(k), row = notes[i].y + k;
-      if (row < 0 || row >= p.down.size || column < 0 || column >= p.across.size) return nullptr;
+      const Index column = p.across.source(notes[i].x + p.taps_across.split(k));
+      const Index row = p.down.source(notes[i].y + k);
+      if (row < 0 || column < 0) return nullptr;
       return static_cast<const T*>(notes[i].image) +
              (row * p.across.size + column) * p.pixel_stride + channel * p.channel_stride;
     }
@@ -129,9 +130,10 @@ struct DepthwiseBody {
     Floats<N> sums[kRun] = {};
     JAXOPS_ROLLED
     for (Index i = 0; i < down.taps; ++i) {
-      const Index row = p.y * down.stride - down.before + i;
+      const Index row = down.source(p.y * down.stride - down.before + i);
       auto input = [&](Index column) {
-        if (row < 0 || row >= down.size || column < 0 || column >= across.size) return Floats<N>{};
+        column = across.source(column);
+        if (row < 0 || column < 0) return Floats<N>{};
         return Chunk<T>::load(image + (row * across.size + column) * channels, p.count).floats();
       };
       Floats<N> inputs[kRun] = {};
@@ -155,8 +157,9 @@ struct DepthwiseBody {
   }
 };
 
-void convolve(const Context& context, const Convolution& op) {
+void convolve(Context& context, Convolution op) {
   require_one_dtype("the image and `kernel`", op.x, {op.kernel});
+  op.x = prepare_input(context, op);
   const Epilogue epilogue{op.bias, op.position, absent(op.x), op.out, op.activation};
   if (op.groups != op.inputs || op.groups != op.outputs) return by_patches(context, op, epilogue);
   const Index runs = ceil_div(op.across.outputs, DepthwiseBody::kRun);

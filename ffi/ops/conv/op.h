@@ -7,7 +7,8 @@ namespace jaxops {
 
 // One spatial axis of a convolution.
 struct ConvAxis {
-  Index size, taps, stride, before, outputs;
+  Index size, taps, stride, before, after, outputs;
+  bool reflects = false;
 
   ConvAxis() = default;
   ConvAxis(Call& call, Index size_, Index taps_, const char* stride_name, const char* before_name,
@@ -15,11 +16,20 @@ struct ConvAxis {
       : size(size_),
         taps(taps_),
         stride(call.integer(stride_name, 1)),
-        before(call.integer(before_name, 0)) {
+        before(call.integer(before_name, 0)),
+        after(call.integer(after_name, 0)) {
     call.require(size <= INT64_MAX / 2, "the image is too large");
-    const Index span = before + size + call.integer(after_name, 0);
+    const Index span = before + size + after;
     call.require(taps >= 1 && taps <= span, "the kernel must fit the padded image");
     outputs = (span - taps) / stride + 1;
+  }
+
+  // Where index `i`, which may lie in the padding, is read from. Negative for a zero, and
+  // beyond a reflected padding.
+  JAXOPS_INLINE Index source(Index i) const {
+    if (!reflects) return i < size ? i : -1;
+    i = i < 0 ? -i : i;
+    return i < size ? i : 2 * size - 2 - i;
   }
 };
 
@@ -29,6 +39,15 @@ struct Convolution {
   Index items, inputs, outputs, groups;
   Activation activation;
   bool planar;
+  // A group norm of the input, if there is a scale, and then an activation.
+  Tensor norm_scale{}, norm_bias{};
+  Index norm_groups = 1;
+  float eps = 0.0f;
+  Activation pre_activation = Activation::kNone;
+
+  JAXOPS_INLINE bool has_prologue() const {
+    return norm_scale || pre_activation != Activation::kNone;
+  }
 
   Convolution(Call& call, const char* input, bool planar_, Index groups_, Activation activation_)
       : groups(groups_), activation(activation_), planar(planar_) {
@@ -51,7 +70,19 @@ struct Convolution {
 
 struct Conv2d : Convolution {
   explicit Conv2d(Call& call)
-      : Convolution(call, "x", false, call.integer("groups", 1), call.activation()) {}
+      : Convolution(call, "x", false, call.integer("groups", 1), call.activation()) {
+    norm_scale = call.optional_input("norm_scale", "c");
+    norm_bias = call.optional_input("norm_bias", "c");
+    norm_groups = call.integer("norm_groups", 1);
+    eps = call.real("eps");
+    pre_activation = call.activation("pre_activation");
+    down.reflects = across.reflects = call.integer("reflect", 0, 1);
+    call.require(inputs % norm_groups == 0, "`norm_groups` must divide the channels");
+    call.require(norm_scale || !norm_bias, "`norm_bias` needs `norm_scale`");
+    call.require(!down.reflects || (max(down.before, down.after) < down.size &&
+                                    max(across.before, across.after) < across.size),
+                 "a reflected padding must be smaller than the image");
+  }
 };
 
 struct PatchEmbed : Convolution {

@@ -1,7 +1,8 @@
-// Rotary position embedding. An item is one sequence of rows.
+// Rotary position embedding. An item is one sequence of rows, or one map.
 #pragma once
 
-#include "ffi/common/call.h"
+#include "ffi/common/map.h"
+#include "ffi/common/turns.h"
 
 namespace jaxops {
 
@@ -21,6 +22,22 @@ struct Rope {
         rotated(call.integer("rotated", 0, INT64_MAX)) {
     call.require(width % 2 == 0, "the width must be even");
     call.require(period >= 1, "the tables must have a row");
+  }
+};
+
+struct Rope2d {
+  InputMap x;
+  Tensor periods, out;
+  Index items, quarter;  // A head has four channels for each period.
+
+  explicit Rope2d(Call& call)
+      : x(call),
+        periods(call.input("periods", "f")),
+        out(call.output("out", "hwc")),
+        items(call.items()),
+        quarter(call.size('f')) {
+    call.require(quarter <= INT32_MAX / 4 && x.channels == 4 * quarter * call.integer("heads", 1),
+                 "`x` must have four channels for each head and period");
   }
 };
 

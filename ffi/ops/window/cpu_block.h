@@ -2,7 +2,8 @@
 #pragma once
 
 #include "ffi/cpu/fp8.h"
-#include "ffi/ops/window/panels.h"
+#include "ffi/cpu/panels.h"
+#include "ffi/ops/window/op.h"
 
 namespace jaxops::JAXOPS_VARIANT {
 

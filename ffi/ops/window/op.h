@@ -11,8 +11,6 @@
 
 namespace jaxops {
 
-constexpr int kGroup = 32;
-
 // The values are those of `KINDS` in jaxops/ops/_window/layout.py.
 enum class WindowKind { kSwin, kHiera, kL2, kFp8 };
 

@@ -14,23 +14,13 @@ from jaxops import ops
 from jaxops._core.pytree import pytree, static
 from jaxops.models.sam2._types import Sam2Features
 from jaxops.nn._layers import Conv2d, LayerNorm, Linear, Mlp
+from jaxops.nn._resize import bicubic_matrix
 
 # The first blocks' activations are far larger than a CPU's cache: 150 MB for one `qkv`. Taking
 # this many rows of tokens through all of those blocks at a time keeps them in it.
 _BAND = 32
 # One kernel beats four for a block that does not pool, up to these.
 _FUSED_WINDOW, _FUSED_CHANNELS = 8, 256
-
-
-def _bicubic_matrix(source: int, target: int) -> np.ndarray:
-    """PyTorch's bicubic resize: a = -0.75, half-pixel centres, and indices clamped at the edges."""
-    centres = (np.arange(target) + 0.5) * source / target - 0.5
-    taps = np.floor(centres).astype(int)[:, None] + np.arange(-1, 3)
-    t, a = np.abs(centres[:, None] - taps), -0.75
-    weights = np.where(t <= 1, ((a + 2) * t - (a + 3)) * t * t + 1, a * (((t - 5) * t + 8) * t - 4))
-    matrix = np.zeros((target, source), np.float32)
-    np.add.at(matrix, (np.arange(target)[:, None], taps.clip(0, source - 1)), weights)
-    return matrix
 
 
 @pytree
@@ -44,11 +34,11 @@ class Stem:
     def _position(self, h: int, w: int) -> Array:
         # Both maps are mixtures of a few full-width rows, so their sum is one thin product.
         side, channels = self.window.shape[1:]
-        across = _bicubic_matrix(self.background.shape[1], w)
+        across = bicubic_matrix(self.background.shape[1], w)
         smooth = jnp.einsum("xj,ijc->ixc", across, self.background, precision="highest")
         rows = jnp.concatenate([smooth, self.window[:, np.arange(w) % side]])
         repeat = np.eye(side, dtype=np.float32)[np.arange(h) % side]
-        mixture = jnp.concatenate([_bicubic_matrix(len(smooth), h), repeat], 1)
+        mixture = jnp.concatenate([bicubic_matrix(len(smooth), h), repeat], 1)
         return ops.linear(mixture, rows.reshape(len(rows), -1)).reshape(h, w, channels)
 
     def __call__(self, pixels: Array) -> Array:

@@ -39,13 +39,13 @@ def check_image(image: Any) -> np.ndarray:
     return array
 
 
-def _stretch(array: np.ndarray, side: int) -> np.ndarray:
+def _stretch(array: np.ndarray, side: int | tuple[int, int]) -> np.ndarray:
     """An antialiased bilinear resize in uint8, as in transformers."""
-    pillow = require("PIL.Image", "image")
-    return np.asarray(pillow.fromarray(array).resize((side, side), pillow.Resampling.BILINEAR))
+    pillow, (h, w) = require("PIL.Image", "image"), np.broadcast_to(side, 2).tolist()
+    return np.asarray(pillow.fromarray(array).resize((w, h), pillow.Resampling.BILINEAR))
 
 
-def to_pixels(image: np.ndarray, side: int) -> np.ndarray:
+def to_pixels(image: np.ndarray, side: int | tuple[int, int]) -> np.ndarray:
     return (_stretch(image, side) / np.float32(255) - MEAN) / DEVIATION
 
 

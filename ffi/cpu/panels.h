@@ -7,7 +7,6 @@
 #include "ffi/cpu/gemm.h"
 #include "ffi/cpu/math.h"
 #include "ffi/cpu/micro_kernel.h"
-#include "ffi/ops/window/op.h"
 
 namespace jaxops::JAXOPS_VARIANT {
 

@@ -1,0 +1,27 @@
+// A convolution's input as it is multiplied: after its group norm and activation.
+#pragma once
+
+#include "ffi/cpu/gemm.h"
+#include "ffi/ops/conv/op.h"
+
+namespace jaxops::JAXOPS_VARIANT {
+
+class ConvInput {
+ public:
+  // With a norm, this reads the images once, for their statistics.
+  ConvInput(const Convolution& op, Context& context);
+
+  // Writes `n` channels of a pixel, from `channel` on, as a padded row. Beyond the image they are
+  // zeros, or reflected.
+  void read(Index item, Index y, Index x, Index channel, Index n, float* row) const;
+
+ private:
+  const Convolution& op_;
+  Tile terms_{};  // For each item, three rows by channel: y = (x - first) * second + third.
+};
+
+// Whether `convolve_by_winograd` takes the call and is the faster.
+bool suits_winograd(const Convolution& op);
+void convolve_by_winograd(const Convolution& op, const ConvInput& input, Context& context);
+
+}  // namespace jaxops::JAXOPS_VARIANT

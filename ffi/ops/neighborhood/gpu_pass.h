@@ -1,0 +1,295 @@
+// One pass of neighbourhood attention or its gradients, on matrix cores.
+//
+// Tiling: a block owns 64 lines, 16 a warp, and a slice of their results' channels. The lines are a
+//         tile's queries, or 8 by 8 keys; the other kind passes by in steps. A step's weights are
+//         worked out in registers, and are then the left factor of the next product. Widths are
+//         run-time values, so there is one kernel for each type of factor.
+#pragma once
+
+#include "ffi/gpu/tile.h"
+#include "ffi/ops/neighborhood/gpu_queries.h"
+
+namespace jaxops::gpu {
+
+// With p the weights, w a corner's, e = <cotangent, v>, m = sum of p e, and delta = w p (e - m):
+enum class Pass {
+  kForward,     // The sum of w p v.
+  kStatistics,  // Each query's log-sum-exp and m.
+  kQueries,     // The sum of delta k.
+  kKeys,        // The sum of delta q.
+  kValues,      // The sum of w p cotangent.
+};
+
+constexpr int kKeySide = 8, kLines = kKeySide * kKeySide, kStep = 32;
+constexpr int kSlice = kIsNvidia ? 128 : 64;  // Wider sums would spill on AMD's chips.
+
+struct PassPlan {
+  Neighborhood op;
+  Queries queries;
+  Tensor statistics;  // By query number and head: the log-sum-exp to base 2, and m.
+  Tensor result;      // Rows of `width` for each head.
+  Pass pass;
+  int width;
+  Divisor slices, heads, across, down;
+};
+
+template <class T>
+class PassBlock {
+ public:
+  static constexpr int kDepth = 8 * kPerChunk<T>, kWarps = kLines / kSide;
+  using Layout = typename Path<T>::Layout;
+  using Own = FactorTile<T, kLines, kDepth, true>;
+  using Other = FactorTile<T, kStep, kDepth, true>;
+  using Mixed = FactorTile<T, kSlice, kStep, false>;
+  using Middle = Sums<T>[1][kStep / kSide];
+
+  // What a line of either kind is. Its `pixel` is -1 if it is none.
+  struct QueryNote {
+    int pixel, number;
+    AxisTaps down, across;
+    float weight, log_total, mean;
+  };
+  struct KeyNote {
+    int pixel, y, x;
+  };
+  static constexpr int kTileBytes =
+      Own::kBytes + Other::kBytes + Mixed::kBytes > kWarps* Strip<kSlice>::kBytes
+          ? Own::kBytes + Other::kBytes + Mixed::kBytes
+          : kWarps * Strip<kSlice>::kBytes;
+  static constexpr int kBytes = kTileBytes + kLines * (sizeof(QueryNote) + sizeof(KeyNote));
+
+  JAXOPS_DEVICE PassBlock(const PassPlan& plan, Index block) : plan_(plan), op_(plan.op) {
+    channel_ = static_cast<int>(plan.slices.split(block)) * kSlice;
+    head_ = static_cast<int>(plan.heads.split(block));
+    column_ = static_cast<int>(plan.across.split(block));
+    row_ = static_cast<int>(plan.down.split(block));
+    item_ = block;
+  }
+
+  // Both kinds of block run the same loops, so that a step is compiled once.
+  JAXOPS_DEVICE void run() {
+    const int tiles_across = op_.across.tiles(), tile = row_ * tiles_across + column_;
+    Range ys, xs, own{0, 1}, bands{0, 1}, reach{};
+    if (owns_keys()) {
+      ys = {row_ * kKeySide, remaining(op_.down.coarse, 0, (row_ + 1) * kKeySide)};
+      xs = {column_ * kKeySide, remaining(op_.across.coarse, 0, (column_ + 1) * kKeySide)};
+      bands = op_.down.tiles_that_reach(ys);
+      reach = op_.across.tiles_that_reach(xs);
+    } else {
+      ys = op_.down.pixels_of(row_), xs = op_.across.pixels_of(column_);
+      if (merges()) ++ys.end, ++xs.end;
+      ys = op_.down.span_of(ys), xs = op_.across.span_of(xs);
+      own = {start_of(tile), start_of(tile + 1)};
+    }
+    JAXOPS_ROLLED
+    for (; own.first < own.end; own.first += kLines) {
+      sync_block();
+      owns_keys() ? note_keys(ys, xs, 0, kLines) : note_queries(own, kLines);
+      sync_block();
+      Running running = begin();
+      JAXOPS_ROLLED
+      for (int band = bands.first; band < bands.end; ++band) {
+        Range others{0, ys.size() * xs.size()};
+        if (owns_keys()) {
+          others = {start_of(band * tiles_across + reach.first),
+                    start_of(band * tiles_across + reach.end)};
+        }
+        JAXOPS_ROLLED
+        for (; others.first < others.end; others.first += kStep) {
+          owns_keys() ? note_queries(others, kStep) : note_keys(ys, xs, others.first, kStep);
+          sync_block();
+          step(running);
+          sync_block();
+        }
+      }
+      finish(running);
+    }
+  }
+
+ private:
+  // A warp's results, and for the first two passes its online softmax.
+  struct Running {
+    Sums<T> sums[1][kSlice / kSide];
+    float peak[Layout::kRows], total[Layout::kRows], mean[Layout::kRows];
+  };
+
+  JAXOPS_DEVICE bool owns_keys() const { return plan_.pass >= Pass::kKeys; }
+  JAXOPS_DEVICE bool is_online() const { return plan_.pass <= Pass::kStatistics; }
+  JAXOPS_DEVICE bool merges() const { return op_.samples && plan_.pass == Pass::kForward; }
+  JAXOPS_DEVICE int start_of(int tile) const { return plan_.queries.start(op_, item_, tile); }
+  static JAXOPS_DEVICE int line(int r) { return warp() * kSide + Layout::row(r); }
+
+  static JAXOPS_DEVICE QueryNote* query_notes() {
+    return reinterpret_cast<QueryNote*>(shared_memory() + kTileBytes);
+  }
+  static JAXOPS_DEVICE KeyNote* key_notes() {
+    return reinterpret_cast<KeyNote*>(query_notes() + kLines);
+  }
+  JAXOPS_DEVICE float* statistics_of(int number) const {
+    return item_of<float>(plan_.statistics, item_) + 2 * (Index{number} * op_.heads + head_);
+  }
+
+  JAXOPS_DEVICE void note_keys(Range ys, Range xs, int first, int count) const {
+    if (thread() >= count) return;
+    const int index = first + thread();
+    const int y = ys.first + index / xs.size(), x = xs.first + index % xs.size();
+    key_notes()[thread()] = {y < ys.end ? y * op_.across.coarse + x : -1, y < ys.end ? y : -1, x};
+  }
+
+  JAXOPS_DEVICE void note_queries(Range range, int count) const {
+    if (thread() >= count) return;
+    QueryNote& note = query_notes()[thread()];
+    note = {-1, -1, {}, {}, 0.0f, 0.0f, 0.0f};
+    if (thread() >= range.size()) return;
+    const Query query = plan_.queries.at(op_, item_, range.first + thread());
+    if (query.pixel < 0) return;
+    note.pixel = query.pixel, note.number = query.number, note.weight = query.weight;
+    note.down = op_.down.taps_of(query.y);
+    note.across = op_.across.taps_of(query.x);
+    if (is_online()) return;
+    note.log_total = statistics_of(query.number)[0];
+    note.mean = statistics_of(query.number)[1];
+  }
+
+  // Starts to copy channels from `first` on: of the keys or queries, or else of the values or
+  // cotangents.
+  template <class Tile>
+  JAXOPS_DEVICE void stage_lines(const Tile& tile, bool of_keys, bool of_values, int first) const {
+    const int width = of_values ? op_.value_width : op_.width;
+    const Tensor& tensor = of_keys ? of_values ? op_.v : op_.k : of_values ? op_.cotangent : op_.q;
+    const T* data = item_of<T>(tensor, item_) + (Index{head_} * width + first);
+    const int count = remaining(width, first, Tile::kColumns);
+    stage(tile, Tile::kRows, Tile::kRows, count, [&](int i) -> const T* {
+      int row = of_keys ? key_notes()[i].pixel : query_notes()[i].pixel;
+      if (!of_keys && of_values && op_.samples) row = query_notes()[i].number >> 2;
+      return row < 0 ? nullptr : data + Index{row} * op_.heads * width;
+    });
+    commit_copies();
+  }
+
+  // A tap off the map has a score of 0, and counts in the total.
+  JAXOPS_DEVICE Running begin() const {
+    Running running{};
+    JAXOPS_EACH(r, Layout::kRows) {
+      if (!is_online()) continue;
+      const QueryNote& note = query_notes()[line(r)];
+      const int off_map = op_.down.taps * op_.down.taps - note.down.on_map() * note.across.on_map();
+      running.peak[r] = off_map ? 0.0f : -kInfinity;
+      running.total[r] = Layout::mate() == 0 ? static_cast<float>(off_map) : 0.0f;
+    }
+    return running;
+  }
+
+  JAXOPS_DEVICE void step(Running& running) const {
+    const Own own{{shared_memory()}};
+    const Other other{{own.bytes + Own::kBytes}};
+    const Mixed mixed{{other.bytes + Other::kBytes}};
+    const bool mixes_values = plan_.pass == Pass::kForward || plan_.pass == Pass::kValues;
+    const bool mixes = plan_.pass != Pass::kStatistics;
+    if (mixes) stage_lines(mixed, !owns_keys(), mixes_values, channel_);
+
+    // The products with the values come first, if they are needed, and then the scores.
+    Middle s = {}, e = {};
+    JAXOPS_ROLLED
+    for (int of_values = !mixes_values; of_values >= 0; --of_values) {
+      JAXOPS_EACH(n, kStep / kSide) e[0][n] = s[0][n], s[0][n] = {};
+      JAXOPS_ROLLED
+      for (int first = 0; first < max(of_values ? op_.value_width : op_.width, 1);
+           first += kDepth) {
+        stage_lines(own, owns_keys(), of_values, first);
+        stage_lines(other, !owns_keys(), of_values, first);
+        wait_copies<0>();
+        sync_block();
+        multiply<T, kDepth>(s, own, warp() * kSide, other, 0);
+        sync_block();
+      }
+    }
+    JAXOPS_EACH(r, Layout::kRows) weigh(running, r, s, e, mixes_values);
+    if (mixes) multiply<T>(running.sums, s, mixed);
+  }
+
+  // Turns one of this lane's rows of scores into the left factor of the last product.
+  JAXOPS_DEVICE void weigh(Running& running, int r, Middle& s, const Middle& e,
+                           bool mixes_values) const {
+    float peak = running.peak[r];
+    JAXOPS_EACH(n, kStep / kSide) {
+      JAXOPS_EACH(c, Layout::kColumns) {
+        const int own = line(r), other = n * kSide + Layout::column(c);
+        const QueryNote& query = query_notes()[owns_keys() ? other : own];
+        const KeyNote& key = key_notes()[owns_keys() ? own : other];
+        const int times = query.down.at(key.y) * query.across.at(key.x);  // 0, 1, 2 or 4.
+        float& x = s[0][n].v[r][c];
+        x = times ? x * (op_.scale * kLog2E) + static_cast<float>(times >> 1) : -kInfinity;
+        peak = fmaxf(peak, x);
+        if (is_online()) continue;
+        x = query.weight * fast_exp2(x - query.log_total);
+        if (!mixes_values) x *= op_.scale * (e[0][n].v[r][c] - query.mean);
+      }
+      fence_schedule();
+    }
+    if (!is_online()) return;
+    peak = Layout::across_row(peak, [](float a, float b) { return fmaxf(a, b); });
+    const float shift = peak == -kInfinity ? 0.0f : peak,
+                decay = fast_exp2(running.peak[r] - shift);
+    running.peak[r] = peak;
+    running.total[r] *= decay;
+    running.mean[r] *= decay;
+    JAXOPS_EACH(c, Layout::kColumns) {
+      JAXOPS_EACH(n, kStep / kSide) {
+        const float weight = s[0][n].v[r][c] = fast_exp2(s[0][n].v[r][c] - shift);
+        running.total[r] += weight;
+        running.mean[r] += weight * e[0][n].v[r][c];
+      }
+      JAXOPS_EACH(n, kSlice / kSide) running.sums[0][n].v[r][c] *= decay;
+    }
+  }
+
+  JAXOPS_DEVICE void finish(Running& running) const {
+    JAXOPS_EACH(r, Layout::kRows) {
+      if (!is_online()) continue;
+      auto sum = [](float a, float b) { return a + b; };
+      const float total = Layout::across_row(running.total[r], sum);
+      const float mean = Layout::across_row(running.mean[r], sum), inverse = fast_reciprocal(total);
+      const QueryNote& note = query_notes()[line(r)];
+      if (plan_.pass == Pass::kStatistics && note.pixel >= 0 && Layout::mate() == 0) {
+        statistics_of(note.number)[0] = running.peak[r] + fast_log2(total);
+        statistics_of(note.number)[1] = mean * inverse;
+      }
+      // A point's corners are four neighbouring rows.
+      constexpr int kRowStride = Layout::kMateStride == 1 ? Layout::kMates : 1;
+      JAXOPS_EACH(n, kSlice / kSide) {
+        JAXOPS_EACH(c, Layout::kColumns) {
+          float& x = running.sums[0][n].v[r][c];
+          x *= note.weight * inverse;
+          if (!merges()) continue;
+          x += shuffle(x, lane() ^ kRowStride);
+          x += shuffle(x, lane() ^ 2 * kRowStride);
+        }
+      }
+    }
+    if (plan_.pass == Pass::kStatistics) return;
+    const int count = remaining(plan_.width, channel_, kSlice);
+    const Pointer result = plan_.result[item_] + (Index{head_} * plan_.width + channel_);
+    write_out<T>(running.sums, kSide, count, [&](int i, int j, const auto& x) {
+      i += warp() * kSide;
+      const int row = owns_keys() ? key_notes()[i].pixel : query_notes()[i].number;
+      if (row < 0 || (merges() && row % 4)) return;
+      store(result + (Index{merges() ? row / 4 : row} * op_.heads * plan_.width + j), count - j, x);
+    });
+  }
+
+  const PassPlan& plan_;
+  const Neighborhood& op_;
+  Index item_;
+  int channel_, head_, column_, row_;
+};
+
+template <class T>
+struct NeighborhoodKernel {
+  static constexpr int kThreads = PassBlock<T>::kWarps * kWarp, kBlocks = 1;
+  PassPlan plan;
+
+  JAXOPS_DEVICE void operator()(Index block) const { PassBlock<T>(plan, block).run(); }
+};
+
+}  // namespace jaxops::gpu

@@ -1,0 +1,1 @@
+"""NAF: feature upsampling by neighbourhood attention over a guide image."""

@@ -1,0 +1,196 @@
+"""The upsampler."""
+
+import os
+from functools import partial
+from pathlib import Path
+from typing import Any, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from jaxops import ops
+from jaxops._core import options
+from jaxops._core.op import as_typed
+from jaxops._core.pytree import pytree, static
+from jaxops._core.selection import Implementation, scope
+from jaxops._core.signature import FLOAT_NAMES
+from jaxops.models.naf import _weights
+from jaxops.models.naf._encoder import NORM_GROUPS, GuideLayer
+from jaxops.nn._resize import bilinear
+from jaxops.ops._neighborhood import Border, window_options
+
+Size: TypeAlias = int | tuple[int, int] | None
+
+
+@pytree
+class NafGuide:
+    """An image, encoded for one output size. It serves any number of feature maps and points."""
+
+    queries: Float[Array, "*b H W c"]
+
+    @property
+    def size(self) -> tuple[int, int]:
+        return self.queries.shape[-3], self.queries.shape[-2]
+
+
+Image: TypeAlias = Float[Array, "*b h w 3"] | NafGuide
+
+
+@pytree
+class Naf:
+    """Enlarges any backbone's features, with weights that follow from the image alone.
+
+    A pytree of f32 weights: pass it to `jit`, `vmap` or `grad`. `periods` gets no gradient.
+    """
+
+    branches: tuple[tuple[GuideLayer, ...], ...]
+    periods: Float[Array, "f"]
+    kernel_size: int = static(default=9)
+    border: Border = static(default="shift")
+
+    @classmethod
+    def init(
+        cls,
+        key: Array,
+        *,
+        channels: int = 256,
+        heads: int = 4,
+        blocks: int = 2,
+        kernel_size: int = 9,
+        border: Border = "shift",
+    ) -> Self:
+        """Makes a model with random weights. The defaults are the released model's sizes.
+
+        Args:
+          channels: Of the queries, half from each branch. A multiple of 16, and of `4 * heads`.
+          blocks: In each branch, of two convolutions each.
+          kernel_size, border: See `ops.neighborhood_upsample`.
+        """
+        kernel_size = window_options("Naf", kernel_size, border)["kernel_size"]
+        channels, heads = (
+            options.integer("Naf", *x, 1) for x in (("channels", channels), ("heads", heads))
+        )
+        if channels % (2 * NORM_GROUPS) or channels % (4 * heads):
+            raise ValueError(
+                f"Naf: `channels` must be a multiple of 16 and of {4 * heads}, got {channels}."
+            )
+        width, count = channels // 2, channels // (4 * heads)
+        keys = jax.random.split(key, (2, 1 + 2 * options.integer("Naf", "blocks", blocks, 0)))
+        branches = tuple(
+            tuple(
+                GuideLayer.init(k, side, width if i else 3, width, i > 0) for i, k in enumerate(own)
+            )
+            for own, side in zip(keys, _weights.BRANCHES.values(), strict=True)
+        )
+        return cls(branches, 100 ** (jnp.arange(count, dtype="f4") / count), kernel_size, border)
+
+    @classmethod
+    def from_pretrained(cls, path: str | os.PathLike) -> Self:
+        """Loads a file in the official layout: safetensors, or a `.pth` with the `torch` extra."""
+        model = cls(**_weights.read(Path(path).expanduser()))
+        window_options(str(path), model.kernel_size, model.border)
+        return jax.device_put(model)
+
+    def save(self, path: str | os.PathLike) -> None:
+        """Writes safetensors that `from_pretrained` reads."""
+        window = {"kernel_size": self.kernel_size, "border": self.border}
+        _weights.write(Path(path).expanduser(), self.branches, self.periods, **window)
+
+    @property
+    def heads(self) -> int:
+        return self.branches[0][0].bias.shape[-1] // (2 * self.periods.shape[-1])
+
+    def encode(
+        self, image: Image, size: Size = None, *, implementation: Implementation = None
+    ) -> NafGuide:
+        """Encodes the guide, which is most of the work, in the image's dtype.
+
+        Args:
+          image: Floats. The released model was trained with ImageNet's mean and deviation.
+          size: The (height, width) of the result; the image's unless given.
+          implementation: "native" (never falls back), "reference", or the best.
+        """
+        size = None if size is None else options.pair("Naf", "size", size, 1)
+        if isinstance(image, NafGuide):
+            if size not in (None, image.size):
+                raise ValueError(f"Naf: the guide was encoded for `size` {image.size}, not {size}.")
+            return image
+        shape = as_typed("Naf", "image", image, FLOAT_NAMES).shape
+        if len(shape) < 3 or shape[-1] != 3 or min(shape[-3:-1]) < 2:
+            raise ValueError(f"Naf: `image` must be [*b, h, w, 3], at least 2 by 2; got {shape}.")
+        with scope(implementation):
+            return _encode(self, image, size or shape[-3:-1])
+
+    def upsample(
+        self,
+        image: Image,
+        features: Float[Array, "*b y x c"],
+        size: Size = None,
+        *,
+        implementation: Implementation = None,
+    ) -> Float[Array, "*b H W c"]:
+        """The features at `size`, in their dtype. `image` may come from `encode`."""
+        with scope(implementation):
+            return _attend(self, self._guide(image, features, size), features, None)
+
+    def sample(
+        self,
+        image: Image,
+        features: Float[Array, "*b y x c"],
+        uv: Float[Array, "*b n 2"],
+        size: Size = None,
+        *,
+        implementation: Implementation = None,
+    ) -> Float[Array, "*b n c"]:
+        """Bilinear samples of what `upsample` gives, at (x, y) in [0, 1], without making it."""
+        uv = as_typed("Naf", "uv", uv, FLOAT_NAMES)
+        with scope(implementation):
+            return _attend(self, self._guide(image, features, size), features, uv)
+
+    def _guide(self, image: Image, features: Any, size: Size) -> NafGuide:
+        shape = as_typed("Naf", "features", features, FLOAT_NAMES).shape
+        guide = self.encode(image, size)
+        batch, least = guide.queries.shape[:-3], self.kernel_size if self.border == "shift" else 1
+        sides = zip(shape[-3:-1], guide.size, strict=False)
+        if (
+            len(shape) < 3
+            or shape[:-3] != batch
+            or not all(least <= n <= most for n, most in sides)
+        ):
+            raise ValueError(
+                f"Naf: `features` must be [*b, y, x, c] with batch axes {batch}, and a size from "
+                f"{(least, least)} to {guide.size}; got {shape}."
+            )
+        return guide
+
+
+@partial(jax.jit, static_argnames="size")
+def _encode(naf: Naf, image: Array, size: tuple[int, int]) -> NafGuide:
+    h, w = image.shape[-3:-1]
+    if h > 4 * size[0] or w > 4 * size[1]:
+        image = bilinear(image, (min(h, 4 * min(size)), min(w, 4 * min(size))))
+    halves = []
+    for layers in naf.branches:
+        x = image
+        for layer in layers:
+            x = layer(x)
+        halves.append(x if x.shape[-3:-1] == size else ops.adaptive_avg_pool(x, size))
+    periods = lax.stop_gradient(naf.periods)
+    return NafGuide(ops.rope2d(jnp.concatenate(halves, -1), periods, heads=naf.heads))
+
+
+@jax.jit
+def _attend(naf: Naf, guide: NafGuide, features: Array, uv: Array | None) -> Array:
+    heads, c = naf.heads, features.shape[-1]
+    keys = ops.adaptive_avg_pool(guide.queries, (features.shape[-3], features.shape[-2]))
+    values = jnp.pad(features, [(0, 0)] * (features.ndim - 1) + [(0, -c % heads)])
+    q, k, v = (
+        x.astype(features.dtype).reshape(*x.shape[:-1], heads, x.shape[-1] // heads)
+        for x in (guide.queries, keys, values)
+    )
+    window: dict[str, Any] = {"kernel_size": naf.kernel_size, "border": naf.border}
+    if uv is None:
+        return lax.collapse(ops.neighborhood_upsample(q, k, v, **window), -2)[..., :c]
+    return lax.collapse(ops.neighborhood_sample(q, k, v, uv, **window), -2)[..., :c]

@@ -1,0 +1,89 @@
+"""NAF's file: the official state dict, to which jaxops adds metadata. See docs/naf.md."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxops._core.extras import require
+from jaxops._core.files import replacing
+from jaxops.checkpoint import _files
+from jaxops.checkpoint._state_dict import StateDict
+from jaxops.models.naf._encoder import NORM_GROUPS, GuideLayer
+
+FORMAT_VERSION = 1
+BRANCHES = {"encoder": 1, "sem_encoder": 3}  # With the side of their kernels.
+_ROOT = "image_encoder."
+
+
+def _names(branch: str, blocks: int) -> Iterator[tuple[str | None, str]]:
+    """Of each layer's norm and convolution."""
+    yield None, f"{_ROOT}{branch}.0"
+    for i in range(1, blocks + 1):
+        for j in (1, 2):
+            yield f"{_ROOT}{branch}.{i}.norm{j}", f"{_ROOT}{branch}.{i}.conv{j}"
+
+
+def _options(metadata: dict[str, str], path: Path) -> dict[str, Any]:
+    version = metadata.get("jaxops_format")
+    if version is None:
+        return {}
+    if version != str(FORMAT_VERSION):
+        raise ValueError(
+            f"{path} has format version {version!r}, but this jaxops reads {FORMAT_VERSION}. "
+            "Upgrade jaxops."
+        )
+    if not metadata.get("kernel_size", "").isdecimal():
+        raise ValueError(f"{path} is damaged: its metadata has no kernel size.")
+    return {"kernel_size": int(metadata["kernel_size"]), "border": metadata.get("border")}
+
+
+def read(path: Path) -> dict[str, Any]:
+    """The fields of `Naf`."""
+    tensors, metadata = _files.read_state_dict(path, (_ROOT, f"naf.{_ROOT}"))
+    options = _options(metadata, path)
+    tensors = {name.removeprefix("naf."): tensor for name, tensor in tensors.items()}
+    if not tensors:
+        raise ValueError(f"{path} is not NAF: no tensor's name starts with {_ROOT!r}.")
+    width = np.size(tensors.get(f"{_ROOT}encoder.0.bias", np.zeros(128)))
+    count = np.size(tensors.get(f"{_ROOT}rope.periods", np.zeros(16)))
+    blocks = sum(name.endswith(".conv1.weight") for name in tensors) // 2
+    state = StateDict(tensors, str(path))
+
+    def layer(norm: str | None, conv: str, side: int) -> GuideLayer:
+        weights = state.conv(conv, width if norm else 3, width, side, stride=1)
+        if norm is None:
+            return GuideLayer(None, weights.kernel, weights.bias)
+        pair = state.take(f"{norm}.weight", width), state.take(f"{norm}.bias", width)
+        return GuideLayer(pair, weights.kernel, weights.bias)
+
+    branches = tuple(
+        tuple(layer(*names, side) for names in _names(branch, blocks))
+        for branch, side in BRANCHES.items()
+    )
+    periods = state.take(f"{_ROOT}rope.periods", count)
+    state.finish((_ROOT,))
+    if not width * count or width % NORM_GROUPS or width % (2 * count):
+        raise ValueError(
+            f"{path} has branches of {width} channels and {count} periods, which do not fit."
+        )
+    return {"branches": branches, "periods": periods, **options}
+
+
+def write(
+    path: Path, branches: Sequence[Sequence[GuideLayer]], periods: Any, **options: Any
+) -> None:
+    tensors = {f"{_ROOT}rope.periods": periods}
+    for branch, layers in zip(BRANCHES, branches, strict=True):
+        for (norm, conv), layer in zip(_names(branch, len(layers) // 2), layers, strict=True):
+            tensors[f"{conv}.weight"] = layer.kernel.transpose(3, 2, 0, 1)
+            tensors[f"{conv}.bias"] = layer.bias
+            if layer.norm:
+                tensors[f"{norm}.weight"], tensors[f"{norm}.bias"] = layer.norm
+    arrays = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    metadata = {
+        key: str(value) for key, value in {"jaxops_format": FORMAT_VERSION, **options}.items()
+    }
+    with replacing(path) as draft:
+        draft.write_bytes(require("safetensors.numpy", "hub").save(arrays, metadata))
