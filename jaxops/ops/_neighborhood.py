@@ -39,7 +39,7 @@ def _attend(q: Array, k: Array, v: Array, rows: Any, columns: Any) -> Array:
     """Queries `[windows, n, heads, d]`, and each window's taps. `k` and `v` end in zeros."""
     windows, n, heads, d = q.shape
     k, v = (lax.collapse(x[rows[:, :, None], columns[:, None]], 1, 3) for x in (k, v))
-    # One batch axis, since XLA's CPU products crash at the ranks that a Hessian would reach.
+    # Few axes: jaxlib 0.10.2 crashes on some sums over seven, which a Hessian would reach.
     q, k, v = (lax.collapse(x.swapaxes(1, 2), 0, 2) for x in (q, k, v))
     weights = jax.nn.softmax(jnp.einsum("bnd,btd->bnt", q, k) * max(d, 1) ** -0.5)
     return (weights @ v).reshape(windows, heads, n, v.shape[-1]).swapaxes(1, 2)
@@ -86,9 +86,9 @@ def _sample_reference(q: Array, k: Array, v: Array, uv: Array, **window: Any) ->
         (ys, down), (xs, across) = _between(down, len(rows)), _between(across, len(columns))
         ys, xs = ys.repeat(2, 1).ravel(), jnp.tile(xs, 2).ravel()
         corners = _attend(q[ys, xs][:, None], k, v, rows[ys], columns[xs])
-        weights = (down[:, :, None] * across[:, None]).reshape(-1, 1, 1, 1)
-        out = (weights * corners).reshape(len(points), 4, *v.shape[2:]).sum(1)
-        return jnp.where(is_nan[..., None], jnp.nan, out)
+        weights = (down.repeat(2, 1) * jnp.tile(across, 2)).reshape(-1, 1)
+        out = (weights * lax.collapse(corners, 1)).reshape(len(points), 4, math.prod(v.shape[2:]))
+        return jnp.where(is_nan, jnp.nan, out.sum(1)).reshape(len(points), *v.shape[2:])
 
     if len(uv) <= _POINTS_AT_ONCE:
         return sample(uv)
