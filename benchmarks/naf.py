@@ -58,24 +58,26 @@ def maps(fine, coarse):
 
 def with_gradients(function, *arrays):
     out, pull_back = jax.vjp(function, *arrays)
-    return pull_back(out)
+    return pull_back(out)[:3]
+
+
+DENSE = partial(ops.neighborhood_upsample, kernel_size=KERNEL), plain_dense
+SAMPLE = partial(ops.neighborhood_sample, kernel_size=KERNEL), plain_sample
+# Ours and the peer, and how many of q, k, v and uv they take.
+WORK = {
+    "Dense": (DENSE, 3),
+    "Points": (SAMPLE, 4),
+    "Dense, with gradients": ([partial(with_gradients, f) for f in DENSE], 3),
+    "Points, with gradients": ([partial(with_gradients, f) for f in SAMPLE], 4),
+}
 
 
 def attention():
-    print_header("512x512 from 32x32", "jaxops", "Plain JAX", "Ratio", "Temporaries (plain)")
-    dense, sample = (
-        partial(op, kernel_size=KERNEL)
-        for op in (ops.neighborhood_upsample, ops.neighborhood_sample)
-    )
+    print_header("Work", "jaxops", "Plain JAX", "Ratio", "Temporaries (plain)")
     arrays = (*maps(512, 32), points(12_000))
-    for label, rivals, count in [
-        ("Dense", (dense, plain_dense), 3),
-        ("12,000 points", (sample, plain_sample), 4),
-        ("Dense, with gradients", [partial(with_gradients, f) for f in (dense, plain_dense)], 3),
-        ("Points, with gradients", [partial(with_gradients, f) for f in (sample, plain_sample)], 4),
-    ]:
+    for label, (rivals, count) in WORK.items():
         (ours, memory), (peer, peer_memory) = (compiled(f, *arrays[:count]) for f in rivals)
-        for a, b in zip(*(jax.tree.leaves(run())[:3] for run in (ours, peer)), strict=True):
+        for a, b in zip(*(jax.tree.leaves(run()) for run in (ours, peer)), strict=True):
             assert jnp.linalg.norm(a[::7] - b[::7]) < 1e-4 * jnp.linalg.norm(b[::7])
         times = race({"ours": ours, "peer": peer}, 3 if "gradients" in label else 5)
         print_row(

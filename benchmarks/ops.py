@@ -45,6 +45,11 @@ def biased_attention(q: Any, bias: Any) -> Any:
     return ops.attention(q, q, q, bias=bias)
 
 
+def normed_conv(x: Any, kernel: Any, scale: Any) -> Any:
+    fused = {"norm": (scale, scale), "norm_groups": 8, "pre_activation": "silu"}
+    return ops.conv2d(x, kernel, padding=1, padding_mode="reflect", **fused)
+
+
 def mlp_shapes(rows: int, width: int) -> list[tuple[int, ...]]:
     return [(rows, width), (width, 4 * width), (4 * width,), (4 * width, width), (width,)]
 
@@ -87,6 +92,17 @@ WORK: list[tuple[str, Callable, list[tuple[int, ...]]]] = [
         partial(ops.conv2d, padding=3, groups=256),
         [(64, 64, 256), (7, 7, 1, 256)],
     ),
+    (
+        "conv2d 3x3, 128x128x128",
+        partial(ops.conv2d, padding=1),
+        [(128, 128, 128), (3, 3, 128, 128)],
+    ),
+    ("conv2d 3x3, 16x16x512", partial(ops.conv2d, padding=1), [(16, 16, 512), (3, 3, 512, 512)]),
+    (
+        "conv2d 3x3, group norm, 256x256x128",
+        normed_conv,
+        [(256, 256, 128), (3, 3, 128, 128), (128,)],
+    ),
     ("patch_embed 1024x1024", ops.patch_embed, [(1024, 1024, 3), (7, 7, 3, 96)]),
     (
         "patch_embed 1024x1024, planar",
@@ -96,6 +112,22 @@ WORK: list[tuple[str, Callable, list[tuple[int, ...]]]] = [
     ("layer_norm 65536x96", ops.layer_norm, [(65536, 96), (96,), (96,)]),
     ("layer_norm 4096x256", ops.layer_norm, [(4096, 256), (256,), (256,)]),
     ("layer_norm, GELU, 262144x4", partial(ops.layer_norm, gelu=True), [(262144, 4), (4,), (4,)]),
+    ("rope2d 256x256x256", partial(ops.rope2d, heads=4), [(256, 256, 256), (16,)]),
+    ("rope2d, planar", partial(ops.rope2d, heads=4, planar=True), [(256, 256, 256), (16,)]),
+    ("adaptive_avg_pool 256x256x256 to 16", partial(ops.adaptive_avg_pool, size=16), [(256,) * 3]),
+    (
+        "adaptive_avg_pool, planar, to 37",
+        partial(ops.adaptive_avg_pool, size=37, planar=True),
+        [(256,) * 3],
+    ),
+    ("patch_merge 256x256x32 to 64", ops.patch_merge, [(256, 256, 32), (128, 64)]),
+    (
+        "patch_expand 128x128x64 to 32",
+        ops.patch_expand,
+        [(128, 128, 64), (256, 256, 32), (64, 128)],
+    ),
+    ("token_embed 512x512x16 to 32", ops.token_embed, [(512, 512, 16), (16, 32)]),
+    ("to_fp8 65536x96", ops.to_fp8, [(65536, 96)]),
     ("softmax 4096x4096", ops.softmax, [(4096, 4096)]),
     ("softmax 32768x8", ops.softmax, [(32768, 8)]),
     ("rope 28736x256", partial(ops.rope, rotated=28672), [(28736, 256)] + [(4096, 256)] * 2),

@@ -22,6 +22,7 @@ STEPS = (
     "deformable",
     "encoder",
     "unets",
+    "naf",
 )
 
 

@@ -12,12 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
+from benchmarks import naf
 from benchmarks.gpu import plain_jax, plain_torch, work
 from benchmarks.timing import print_header, print_row, race
 from benchmarks.windows import UNETS
 from jaxops import default_implementation, ops
 from jaxops.cli._info import print_setup
-from jaxops.models import Sam2, WindowUNet
+from jaxops.models import Naf, Sam2, WindowUNet
 from jaxops.models.sam2 import _encoder
 from tests.support import relative_error
 
@@ -195,9 +196,26 @@ def unets(arguments: argparse.Namespace) -> None:
         print_row(name, *cells({name: t / QUEUED for name, t in times.items()}, [*PLAIN]))
 
 
+def upsampling(arguments: argparse.Namespace) -> None:
+    fine, coarse, count = (36, 9, 50) if arguments.rehearse else (512, 64, 30_000)
+    uv = naf.points(count)
+    for dtype in ("float32", "bfloat16"):
+        print(f"\nNAF, {dtype}, {fine}x{fine} from {coarse}x{coarse}, {count} points.\n")
+        print_header("Work", "ms", "plain JAX over ours")
+        maps = [x.astype(dtype) for x in naf.maps(fine, coarse)]
+        for label, (programs, operands) in naf.WORK.items():
+            calls = [partial(jax.jit(f), *(*maps, uv)[:operands]) for f in programs]
+            print_row(
+                label, *cells(timed(dict(zip(("jaxops", *PLAIN), calls, strict=True))), [*PLAIN])
+            )
+        image, features = arrays_of([(fine, fine, 3), (coarse, coarse, naf.CHANNELS)], dtype)
+        whole = partial(jax.jit(Naf.sample), Naf.init(jax.random.key(0)), image, features, uv)
+        print_row("`Naf.sample`", *cells(timed({"jaxops": whole}), [*PLAIN]))
+
+
 if __name__ == "__main__":
     steps = {"bandwidth": bandwidth, "ops": products, "deformable": deformable, "encoder": encoder}
-    steps |= {"unets": unets}
+    steps |= {"unets": unets, "naf": upsampling}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=steps)
     parser.add_argument("--rehearse", action="store_true")

@@ -68,3 +68,16 @@ def upsample_add(lateral: Tensor, coarse: Tensor) -> Tensor:
 def rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     turned = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
     return x * cos + turned * sin
+
+
+def rope2d(x: Tensor, periods: Tensor, heads: int) -> Tensor:
+    axes = [(2 * torch.arange(n, device=x.device) + 1) / n - 1 for n in x.shape[1:3]]
+    turns = [c[..., None, None] / periods for c in torch.meshgrid(axes, indexing="ij")]
+    angles = 2 * torch.pi * torch.cat(turns, -1)
+    cos, sin = angles.cos().to(x.dtype), angles.sin().to(x.dtype)
+    a, b = x.unflatten(3, (heads, -1)).chunk(2, -1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], -1).flatten(3)
+
+
+def adaptive_avg_pool(x: Tensor, size: int) -> Tensor:
+    return functional.adaptive_avg_pool2d(x.permute(0, 3, 1, 2), size).permute(0, 2, 3, 1)

@@ -38,6 +38,8 @@ def memory_bound(b: int) -> Work:
         "softmax, 256 wide": (_op("softmax"), [square]),
         "softmax, 4096 wide": (_op("softmax"), [(b, 256, 4096)]),
         "rope": (_op("rope"), [(b, 4096, 256), (4096, 256), (4096, 256)]),
+        "rope2d": (lambda ops, x, f: ops.rope2d(x, 2 + f, heads=4), [square, (16,)]),
+        "adaptive_avg_pool": (_op("adaptive_avg_pool", size=8), [square]),
         "max_pool2": (_op("max_pool2"), [square]),
         "upsample_add": (_op("upsample_add"), [square, (b, 32, 32, 256)]),
         "window_partition": (_op("window_partition", window=8), [square]),
