@@ -149,3 +149,15 @@ def output_of(code, **environment):
     result = run_python("-c", code, **environment)
     assert result.returncode == 0, result.stderr
     return result.stdout
+
+
+def check_sharded_model(function, *inputs):
+    """On both kinds of mesh, a batch split over two devices gives the same, and is not gathered."""
+    want = jax.jit(function)(*inputs)
+    for kind in (jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit):
+        mesh = jax.make_mesh((2,), ("batch",), (kind,))
+        placed = jax.device_put(inputs, jax.NamedSharding(mesh, jax.P("batch")))
+        with jax.set_mesh(mesh):
+            compiled = jax.jit(function).lower(*placed).compile()
+        assert "all-gather" not in compiled.as_text()
+        assert_close(compiled(*placed), want)

@@ -57,8 +57,10 @@ class Dinov2Block:
         )
         *batch, tokens, c = x.shape
         qkv = self.qkv(x, norm=self.attention_norm)
-        packed = qkv.reshape(*batch, 1, tokens, 3, self.heads, c // self.heads)
-        x = projection(ops.window_attention(packed, (1, tokens)).reshape(x.shape), residual=x)
+        # One row of one window. An explicit mesh refuses a reshape that also adds that axis.
+        packed = jnp.expand_dims(qkv.reshape(*batch, tokens, 3, self.heads, c // self.heads), -5)
+        attended = ops.window_attention(packed, (1, tokens)).squeeze(-4)
+        x = projection(attended.reshape(x.shape), residual=x)
         return Mlp((self.up, down), "gelu")(x, norm=self.mlp_norm, residual=x)
 
 

@@ -61,6 +61,7 @@ class SwinMerge:
     def __call__(self, x: Array) -> Array:
         *batch, h, w, c = x.shape
         x = jnp.pad(x, [(0, 0)] * len(batch) + [(0, h % 2), (0, w % 2), (0, 0)])
+        x = x.reshape(*batch, h + h % 2, -(-w // 2), 2, c)  # An explicit mesh splits one at a time.
         cells = jnp.moveaxis(x.reshape(*batch, -(-h // 2), 2, -(-w // 2), 2, c), -4, -2)
         norm = self.norm.scale, self.norm.bias
         return ops.linear(jax.lax.collapse(cells, -3), self.weight, norm=norm, eps=self.norm.eps)

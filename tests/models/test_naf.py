@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from jaxops.models import Naf, pixal3d_conditioning, project_voxels
 from tests.ops import oracles
-from tests.support import assert_close, custom_calls
+from tests.support import assert_close, check_sharded_model, custom_calls
 
 RNG = np.random.default_rng(0)
 IMAGE, FEATURES = RNG.random((2, 20, 20, 3), "f4"), RNG.standard_normal((2, 5, 4, 7), "f4")
@@ -64,6 +64,15 @@ def test_the_conditioning_is_both_samples(naf):
     assert_close(pixal3d_conditioning(naf, guide, FEATURES, voxels, 8, image_side=20), want)
     with pytest.raises(ValueError, match="pass `image_side`"):
         pixal3d_conditioning(naf, guide, FEATURES, voxels, 8)
+
+
+def test_a_sharded_batch(naf):
+    def run(image, features, voxels):
+        guide = naf.encode(image, (4, 4))  # Small enough that the image is resized first.
+        conditioning = pixal3d_conditioning(naf, guide, features[:, :3], voxels, 8, image_side=20)
+        return naf.upsample(guide, features[:, :3]), conditioning
+
+    check_sharded_model(run, IMAGE, FEATURES, RNG.integers(8, size=(2, 5, 3)))
 
 
 def test_format_1_is_the_official_layout_with_metadata(naf, tmp_path):

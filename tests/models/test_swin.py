@@ -8,7 +8,7 @@ import pytest
 import skimage.data
 
 from jaxops.models import Swin
-from tests.support import assert_close, relative_error
+from tests.support import assert_close, check_sharded_model, relative_error
 
 pytestmark = pytest.mark.oracle
 
@@ -61,6 +61,8 @@ def test_a_bare_model_at_an_odd_size(tmp_path, original_names):
     stages = [x.permute(0, 2, 3, 1).numpy() for x in want.reshaped_hidden_states[1:]]
     assert_close((got.stages, got.pooled), (stages, want.pooler_output.numpy()), 1e-4)
     assert got.logits is None
+    if original_names:
+        check_sharded_model(Swin.from_pretrained(tmp_path), pixels)
 
 
 def test_gradients_stochastic_depth_and_a_map_within_one_window(tmp_path):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxops.models import WindowUNet
-from tests.support import assert_close
+from tests.support import assert_close, check_sharded_model
 
 KEY = jax.random.key(0)
 FP8 = jnp.float8_e4m3fn
@@ -87,6 +87,10 @@ def test_export_to_fp8_changes_no_result(outer_blocks):
     got = RUN(jax.jit(WindowUNet.pack)(exported), x)
     assert got.dtype == "float16"
     assert_close(got, RUN(net, x.astype("f4")), 0)
+
+
+def test_a_sharded_batch():
+    check_sharded_model(partial(small("l2", drop_rate=0.1), key=KEY), draw(2, 5, 7, 3))
 
 
 def test_refusals():

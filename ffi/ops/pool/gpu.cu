@@ -8,7 +8,7 @@
 namespace jaxops::gpu {
 namespace {
 
-struct PoolBody {
+struct MeanBody {
   static constexpr int kBlocks = 2;
   AdaptiveAvgPool op;
 
@@ -21,7 +21,7 @@ struct PoolBody {
     JAXOPS_ROLLED
     for (Index y = down.first; y < down.end; ++y) {
       Floats<N> line{};
-      JAXOPS_UNROLL(2)
+      JAXOPS_ROLLED
       for (Index x = across.first; x < across.end; ++x) {
         const auto terms = read_channels(op.x, map + op.x.offset(y, x, p.channel), p.count);
         JAXOPS_EACH(i, N) line[i] += terms[i];
@@ -39,7 +39,7 @@ struct PoolBody {
 
 void run(const AdaptiveAvgPool& op, Context& context) {
   require_one_dtype("`x` and `out`", op.out, {op.x.data});
-  for_each_chunk(context, op.x, {op.items, op.rows, op.columns, op.x.channels}, PoolBody{op});
+  for_each_chunk(context, op.x, {op.items, op.rows, op.columns, op.x.channels}, MeanBody{op});
 }
 
 }  // namespace jaxops::gpu

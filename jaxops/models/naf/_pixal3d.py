@@ -94,6 +94,6 @@ def pixal3d_conditioning(
     with scope(implementation):
         fine = naf.sample(image, features, uv, size)
         values = features[..., None, :]
-        nothing = values[..., :0]  # With one tap and no scores, this samples bilinearly.
-        coarse = ops.neighborhood_sample(nothing, nothing, values, uv, kernel_size=1)
+        zeros = jnp.zeros_like(values[..., :1])  # With one tap, this samples bilinearly.
+        coarse = ops.neighborhood_sample(zeros, zeros, values, uv, kernel_size=1)
     return jnp.concatenate([coarse[..., 0, :], fine], -1)
