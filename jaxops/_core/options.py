@@ -41,6 +41,12 @@ def real(op: str, name: str, value: Any, lowest: float = -math.inf) -> float:
     return float(value)
 
 
+def fraction(op: str, name: str, value: Any) -> float:
+    if (number := real(op, name, value, 0)) > 1:
+        raise ValueError(f"{op}: `{name}` must be from 0 to 1, got {value}.")
+    return number
+
+
 def flag(op: str, name: str, value: Any) -> bool:
     if not isinstance(value, bool | np.bool_):
         raise TypeError(f"{op}: `{name}` must be a static True or False, got {value!r}.")

@@ -1,4 +1,4 @@
-"""Finds and reads a model's configuration and tensors."""
+"""Finds and reads a model's configuration, and reads and writes files of tensors."""
 
 import json
 import os
@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 
 from jaxops._core.extras import require
+from jaxops._core.files import replacing
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
+_VERSION = "jaxops_format"
 
 
 def locate(name: str | os.PathLike) -> Path:
@@ -44,18 +46,22 @@ def read_config(folder: Path) -> dict[str, Any]:
 
 
 def read_tensors(folder: Path) -> dict[str, np.ndarray]:
-    return _read_safetensors(folder / WEIGHTS, ("",))[0]
+    return read_safetensors(folder / WEIGHTS)[0]
+
+
+def _check_file(path: Path) -> None:
+    if not path.is_file():
+        raise FileNotFoundError(f"{path} is not a file.")
 
 
 def read_state_dict(path: Path, prefixes: tuple[str, ...]) -> tuple[dict, dict[str, str]]:
     """The tensors of one file whose names start with any of `prefixes`, and its metadata."""
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} is not a file.")
+    _check_file(path)
     with path.open("rb") as file:
         start = file.read(9)
     # PyTorch writes a zip archive or a pickle. Safetensors has a length, and then JSON.
     if start.endswith(b"{") or not start.startswith((b"PK\x03\x04", b"\x80")):
-        return _read_safetensors(path, prefixes)
+        return read_safetensors(path, prefixes)
     torch = require("torch", "torch")
     try:
         loaded = torch.load(path, map_location="cpu", weights_only=True)
@@ -68,7 +74,8 @@ def read_state_dict(path: Path, prefixes: tuple[str, ...]) -> tuple[dict, dict[s
         ) from error
 
 
-def _read_safetensors(path: Path, prefixes: tuple[str, ...]) -> tuple[dict, dict[str, str]]:
+def read_safetensors(path: Path, prefixes: tuple[str, ...] = ("",)) -> tuple[dict, dict[str, str]]:
+    _check_file(path)
     safetensors = require("safetensors", "hub")
     try:
         with safetensors.safe_open(path, "numpy") as file:
@@ -78,3 +85,19 @@ def _read_safetensors(path: Path, prefixes: tuple[str, ...]) -> tuple[dict, dict
         raise ValueError(
             f"{path} is cut off, damaged or not safetensors of floats: {error}."
         ) from None
+
+
+def write_safetensors(path: Path, tensors: dict[str, Any], version: int, **metadata: Any) -> None:
+    arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    text = {key: str(value) for key, value in {_VERSION: version, **metadata}.items()}
+    with replacing(path) as draft:
+        draft.write_bytes(require("safetensors.numpy", "hub").save(arrays, text))
+
+
+def has_format(path: Path, metadata: dict[str, Any], version: int) -> bool:
+    """Whether jaxops wrote the file. Raises if that was in another version of its format."""
+    if (found := metadata.get(_VERSION)) is not None and str(found) != str(version):
+        raise ValueError(
+            f"{path} has format version {found!r}, but this jaxops reads {version}. Upgrade jaxops."
+        )
+    return found is not None

@@ -12,6 +12,8 @@ from typing import Any, NoReturn
 import jax
 
 from jaxops.cli import _info, _segment, _train_naf, _upsample, _verify
+from jaxops.cli._track.arguments import declare as declare_track
+from jaxops.cli._track.run import track
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,6 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     for name, declare, run in (
         ("demo", _segment.declare_demo, _segment.demo),
         ("segment", _segment.declare_segment, _segment.segment),
+        ("track", declare_track, track),
         ("upsample", _upsample.declare_upsample, _upsample.upsample),
         ("train-naf", _train_naf.declare_train_naf, _train_naf.train_naf),
         ("info", None, _info.info),
@@ -72,8 +75,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             warnings.showwarning = _show_warning
             _cache_compilations()
             arguments.run(arguments)
-    except KeyboardInterrupt:
-        _report("error", "interrupted")
+    except KeyboardInterrupt as error:
+        _report("error", str(error) or "interrupted")
         return 130
     except Exception as error:
         _report("error", str(error) or type(error).__name__)

@@ -13,9 +13,14 @@ from jaxops.models import Prompt, Sam2
 from jaxops.models.sam2._pictures import check_prompt
 
 DEFAULT_MODEL = "facebook/sam2.1-hiera-tiny"
+PROMPTS = (
+    ("--point", "X,Y", "a pixel on the object, from the upright picture's top left; repeatable"),
+    ("--exclude", "X,Y", "a pixel that is not on the object; repeatable"),
+    ("--box", "X0,Y0,X1,Y1", "a box around the object"),
+)
 
 
-def _numbers(form: str) -> Callable[[str], list[float]]:
+def numbers(form: str) -> Callable[[str], list[float]]:
     def parse(text: str) -> list[float]:
         try:
             values = [float(part) for part in text.split(",")]
@@ -26,6 +31,12 @@ def _numbers(form: str) -> Callable[[str], list[float]]:
         return values
 
     return parse
+
+
+def declare_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)"
+    )
 
 
 def _declare_shared(parser: argparse.ArgumentParser, default_overlay: str | None) -> None:
@@ -40,9 +51,7 @@ def _declare_shared(parser: argparse.ArgumentParser, default_overlay: str | None
         help="write the picture with the mask drawn on it"
         + (" (default: %(default)s)" if default_overlay else ""),
     )
-    parser.add_argument(
-        "--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)"
-    )
+    declare_model(parser)
 
 
 def declare_demo(parser: argparse.ArgumentParser) -> None:
@@ -51,17 +60,9 @@ def declare_demo(parser: argparse.ArgumentParser) -> None:
 
 def declare_segment(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("image", type=Path, metavar="IMAGE")
-    for flag, form, purpose in (
-        (
-            "--point",
-            "X,Y",
-            "a pixel on the object, from the upright picture's top left; repeatable",
-        ),
-        ("--exclude", "X,Y", "a pixel that is not on the object; repeatable"),
-        ("--box", "X0,Y0,X1,Y1", "a box around the object"),
-    ):
+    for flag, form, purpose in PROMPTS:
         parser.add_argument(
-            flag, type=_numbers(form), action="append", default=[], metavar=form, help=purpose
+            flag, type=numbers(form), action="append", default=[], metavar=form, help=purpose
         )
     _declare_shared(parser, None)
 

@@ -12,13 +12,17 @@ LOSSLESS = (".png", ".tif", ".tiff", ".bmp")
 FORMATS = (*LOSSLESS, ".jpg", ".jpeg", ".webp")
 
 
-def check_destination(path: Path, suffixes: tuple[str, ...] = FORMATS) -> None:
+def check_destination(
+    path: Path, suffixes: tuple[str, ...] = FORMATS, will_exist: Path | None = None
+) -> None:
     """Raises now for what would make `write_image` fail after the work is done."""
     if path.suffix.lower() not in suffixes:
         raise ValueError(f"{path} must end in one of {', '.join(suffixes)}.")
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder.")
     folder = path.resolve().parent
+    if will_exist and will_exist.resolve().is_relative_to(folder) and not folder.exists():
+        return
     if not folder.is_dir():
         raise FileNotFoundError(f"{path} cannot be written: there is no folder {folder}.")
     if not os.access(folder, os.W_OK):

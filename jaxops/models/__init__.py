@@ -7,6 +7,8 @@ from jaxops.models._window_unet import WindowUNet
 from jaxops.models.naf._model import Naf, NafGuide
 from jaxops.models.naf._pixal3d import pixal3d_conditioning, project_voxels
 from jaxops.models.sam2._model import Sam2
+from jaxops.models.sam2._state import TrackState
+from jaxops.models.sam2._tracker import Tracker
 from jaxops.models.sam2._types import EncodedImage, Prompt, Sam2Features, Sam2Masks, Segmentation
 
 __all__ = [
@@ -22,6 +24,8 @@ __all__ = [
     "Segmentation",
     "Swin",
     "SwinOutput",
+    "TrackState",
+    "Tracker",
     "WindowUNet",
     "deformable_layers",
     "pixal3d_conditioning",

@@ -6,8 +6,6 @@ from typing import Any
 
 import numpy as np
 
-from jaxops._core.extras import require
-from jaxops._core.files import replacing
 from jaxops.checkpoint import _files
 from jaxops.checkpoint._state_dict import StateDict
 from jaxops.models.naf._encoder import NORM_GROUPS, GuideLayer
@@ -26,14 +24,8 @@ def _names(branch: str, blocks: int) -> Iterator[tuple[str | None, str]]:
 
 
 def _options(metadata: dict[str, str], path: Path) -> dict[str, Any]:
-    version = metadata.get("jaxops_format")
-    if version is None:
+    if not _files.has_format(path, metadata, FORMAT_VERSION):
         return {}
-    if version != str(FORMAT_VERSION):
-        raise ValueError(
-            f"{path} has format version {version!r}, but this jaxops reads {FORMAT_VERSION}. "
-            "Upgrade jaxops."
-        )
     if not metadata.get("kernel_size", "").isdecimal():
         raise ValueError(f"{path} is damaged: its metadata has no kernel size.")
     return {"kernel_size": int(metadata["kernel_size"]), "border": metadata.get("border")}
@@ -81,9 +73,4 @@ def write(
             tensors[f"{conv}.bias"] = layer.bias
             if layer.norm:
                 tensors[f"{norm}.weight"], tensors[f"{norm}.bias"] = layer.norm
-    arrays = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
-    metadata = {
-        key: str(value) for key, value in {"jaxops_format": FORMAT_VERSION, **options}.items()
-    }
-    with replacing(path) as draft:
-        draft.write_bytes(require("safetensors.numpy", "hub").save(arrays, metadata))
+    _files.write_safetensors(path, tensors, FORMAT_VERSION, **options)

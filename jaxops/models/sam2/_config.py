@@ -1,7 +1,6 @@
 """Reads the settings of SAM 2 from the `config.json` that transformers writes."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from jaxops.checkpoint._settings import Settings
 
@@ -74,7 +73,6 @@ class Config:
     least_stability: float
 
 
-def parse_config(config: dict[str, Any], source: str) -> Config:
-    settings = Settings(config, source, "SAM 2", "sam2", "sam2_video")
+def parse_config(settings: Settings) -> Config:
     settings.require(_FIXED)
     return Config(**{field: settings.get(*where) for field, where in _FIELDS.items()})

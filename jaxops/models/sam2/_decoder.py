@@ -74,8 +74,8 @@ class MaskDecoder:
         features: Sam2Features,
         prompts: Float[Array, "n c"],
         valid: Bool[Array, "n"],
-    ) -> Sam2Masks:
-        """Every mask: the single one first, then the candidates for an ambiguous prompt."""
+    ) -> tuple[Sam2Masks, Array]:
+        """Every mask and its token: the single one, then the candidates for an ambiguous prompt."""
         h, w, _ = image.shape
         tokens, flat = self._transform(
             jnp.concatenate([self.output_tokens, prompts]).astype(image.dtype),
@@ -87,11 +87,12 @@ class MaskDecoder:
         x = ops.add(self.upscales[1](self.upscale_norm(x, gelu=True)), features.fine)
         x = jax.nn.gelu(x, approximate=False)
         filters = jnp.stack([head(tokens[2 + i]) for i, head in enumerate(self.mask_heads)])
-        return Sam2Masks(
+        every = Sam2Masks(
             jnp.einsum("nc,yxc->nyx", filters, x),
             jax.nn.sigmoid(self.iou_head(tokens[1])),
             self.object_head(tokens[0])[0],
         )
+        return every, tokens[2 : 2 + len(self.mask_heads)]
 
     def _transform(
         self, initial: Array, valid: Array, image: Array, position: Array

@@ -1,15 +1,15 @@
-"""SAM 2.1 for images."""
+"""SAM 2.1's public methods."""
 
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
-from numpy.typing import ArrayLike
+from jaxtyping import Array, Bool, Float, Int
+from numpy.typing import ArrayLike, DTypeLike
 
 from jaxops._core import options
 from jaxops._core.op import as_array
@@ -17,45 +17,56 @@ from jaxops._core.placement import align
 from jaxops._core.pytree import pytree, static
 from jaxops._core.selection import Implementation, scope
 from jaxops.checkpoint import _files
+from jaxops.checkpoint._settings import Settings
 from jaxops.checkpoint._state_dict import StateDict
-from jaxops.models.sam2 import _pictures, _weights
+from jaxops.models.sam2 import _automatic, _checks, _pictures, _tracker_file, _video, _weights
+from jaxops.models.sam2._checks import ENCODER_STRIDE, check_prompts, prompt_axes
 from jaxops.models.sam2._config import parse_config
 from jaxops.models.sam2._decoder import MaskDecoder
 from jaxops.models.sam2._encoder import ImageEncoder
 from jaxops.models.sam2._prompt_encoder import PromptEncoder
+from jaxops.models.sam2._state import TrackState, empty_state
+from jaxops.models.sam2._tracker import Tracker
 from jaxops.models.sam2._types import EncodedImage, Prompt, Sam2Features, Sam2Masks, Segmentation
+from jaxops.models.sam2._video_weights import VIDEO_PARTS, video_parts
 
-_ENCODER_STRIDE = 32
+_MAX_GRID = 128
 
 
 @pytree
 class Sam2:
     """Segment Anything 2.1. A pytree of f32 weights: pass it to `jit`, `vmap` or `grad`.
 
-    `encode` and `decode` are pure and work in the model's coordinates. `segment` wraps them for a
-    picture of any size.
+    `encode`, `decode` and `track` are pure and work in the model's coordinates. `segment`,
+    `segment_all` and `tracker` wrap them for pictures of any size.
     """
 
     image_encoder: ImageEncoder
     prompt_encoder: PromptEncoder
     mask_decoder: MaskDecoder
     no_memory: Float[Array, "c"]  # Added to the features of a frame that has no earlier ones.
+    video: _video.VideoParts | None
     image_size: int = static()
 
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike) -> Self:
         """Loads a hub model such as "facebook/sam2.1-hiera-tiny", or a folder in its layout."""
         folder = _files.locate(name)
-        config = parse_config(_files.read_config(folder), str(name))
-        state = StateDict(_files.read_tensors(folder), str(name))
+        settings = Settings(_files.read_config(folder), str(name), "SAM 2", "sam2", "sam2_video")
+        config, tensors = parse_config(settings), _files.read_tensors(folder)
+        state = StateDict(tensors, str(name))
+        tracks = settings.find("model_type", None) == "sam2_video" and any(
+            key.startswith(VIDEO_PARTS) for key in tensors
+        )
         model = cls(
             _weights.image_encoder(state, config),
             _weights.prompt_encoder(state, config),
             _weights.mask_decoder(state, config),
             state.take("no_memory_embedding", 1, 1, config.width)[0, 0],
+            video_parts(state, settings, config.width) if tracks else None,
             config.image_size,
         )
-        state.finish(_weights.IMAGE_PARTS)
+        state.finish(_weights.IMAGE_PARTS + (VIDEO_PARTS if tracks else ()))
         return jax.device_put(model)
 
     def encode(
@@ -69,11 +80,11 @@ class Sam2:
         if (
             len(shape) < 3
             or shape[-1] != 3
-            or any(n % _ENCODER_STRIDE or not n for n in shape[-3:-1])
+            or any(n % ENCODER_STRIDE or not n for n in shape[-3:-1])
         ):
             raise ValueError(
                 f"Sam2.encode: `pixels` must be [*b, h, w, 3] with h and w multiples of "
-                f"{_ENCODER_STRIDE}, such as {self.image_size}; got {shape}."
+                f"{ENCODER_STRIDE}, such as {self.image_size}; got {shape}."
             )
         with scope(implementation):
             return _encode(self.image_encoder, pixels)
@@ -103,7 +114,9 @@ class Sam2:
             order, instead of one mask.
         """
         multimask = options.flag("Sam2.decode", "multimask", multimask)
-        prompts = _check_prompts(features, points=points, labels=labels, box=box, mask=mask)
+        prompts = check_prompts(
+            "Sam2.decode", features, points=points, labels=labels, box=box, mask=mask
+        )
         with scope(implementation):
             return _decode(self, features, prompts, choices=(multimask,))[0]
 
@@ -113,7 +126,9 @@ class Sam2:
         """Encodes a uint8 `[h, w, 3]` picture once, for any number of calls of `segment`."""
         image = _pictures.check_image(image)
         pixels: Any = _pictures.to_pixels(image, self.image_size)
-        return EncodedImage(self.encode(pixels, implementation=implementation), _size(image))
+        return EncodedImage(
+            self.encode(pixels, implementation=implementation), _pictures.size_of(image)
+        )
 
     def segment(
         self,
@@ -149,7 +164,7 @@ class Sam2:
         if not isinstance(prompts, Sequence) or not all(isinstance(p, Prompt) for p in prompts):
             raise TypeError(f"`prompts` must be a list of `Prompt`, got {prompts!r}.")
         picture = image if isinstance(image, EncodedImage) else _pictures.check_image(image)
-        size = _size(picture)
+        size = _pictures.size_of(picture)
         inputs = [_pictures.to_model(prompt, size, self.image_size) for prompt in prompts]
         results = []
         with scope(implementation):
@@ -165,43 +180,115 @@ class Sam2:
                 )
         return results
 
+    def segment_all(
+        self,
+        image: ArrayLike | EncodedImage,
+        *,
+        grid: int = 32,
+        min_score: float = 0.8,
+        min_stability: float = 0.95,
+        max_overlap: float = 0.7,
+        implementation: Implementation = None,
+    ) -> Segmentation:
+        """Finds every object in a picture, best first. A part and its whole may both be there.
 
-def _size(picture: np.ndarray | EncodedImage) -> tuple[int, int]:
-    return picture.size if isinstance(picture, EncodedImage) else picture.shape[:2]
+        Args:
+          grid: How many clicks to try along each side.
+          min_score: The least predicted IoU of a mask.
+          min_stability: The least ratio of a mask's areas above logits 1 and -1.
+          max_overlap: A mask whose IoU with a better one is higher is dropped.
+        """
+        name = "Sam2.segment_all"
+        grid = options.integer(name, "grid", grid, 1, _MAX_GRID)
+        limits = {
+            "min_score": min_score,
+            "min_stability": min_stability,
+            "max_overlap": max_overlap,
+        }
+        limits = {key: options.fraction(name, key, value) for key, value in limits.items()}
+        with scope(implementation):
+            encoded = image if isinstance(image, EncodedImage) else self.encode_image(image)
+            scores, logits = _automatic.find_all(self, encoded.features, grid, **limits)
+        return Segmentation(_pictures.to_masks(logits, encoded.size), scores, logits)
 
+    def tracker(
+        self,
+        *,
+        size: int | None = None,
+        fill_holes: int = 0,
+        length: int | None = None,
+        dtype: DTypeLike = "float32",
+        implementation: Implementation = None,
+    ) -> Tracker:
+        """Starts to follow objects through a video.
 
-def _check_prompts(features: Sam2Features, **given: Any) -> dict[str, Array]:
-    """The prompts of `decode` that are not `None`, as arrays."""
-    if not isinstance(features, Sam2Features):
-        raise TypeError(
-            f"Sam2.decode: `features` must come from `encode`, got {type(features).__name__}."
+        Args:
+          size: The side that frames are stretched to: the model's own, or less for speed.
+          fill_holes: Holes of up to this many logits are filled in the masks. The original has 8.
+          length: The number of frames, if known. Only one under 16 changes the result.
+          dtype: Of the activations.
+        """
+        side = self.image_size if size is None else size
+        settings = _tracker_file.check_settings(side, fill_holes, length, dtype)
+        return Tracker(self, _tracker_file.Progress(settings, 0, False, {}), implementation)
+
+    def load_tracker(
+        self, path: str | os.PathLike, *, implementation: Implementation = None
+    ) -> Tracker:
+        """Goes on from where `Tracker.save` was called, with the same model."""
+        _video.parts_of(self)
+        return Tracker(self, _tracker_file.read(Path(path), self), implementation)
+
+    def track_state(
+        self, size: int | tuple[int, int] | None = None, *, slots: int = 4
+    ) -> TrackState:
+        """The state of an object that has not been prompted yet, for `track`.
+
+        Args:
+          size: Of the encoded pixels: a side, or (height, width). The model's own unless given.
+          slots: How many prompted frames it holds. A further one replaces the farthest.
+        """
+        name = "Sam2.track_state"
+        sides = options.pair(name, "size", self.image_size if size is None else size, 1)
+        height, width = (_checks.check_side(name, side) for side in sides)
+        slots = options.integer(name, "slots", slots, 1, _tracker_file.MAX_PROMPTED)
+        widths = len(self.no_memory), len(_video.parts_of(self).occluded)
+        return empty_state((height, width), slots, *widths)
+
+    def track(
+        self,
+        state: TrackState,
+        features: Sam2Features,
+        index: int | Int[Array, ""],
+        points: Float[Array, "n 2"] | None = None,
+        labels: Int[Array, "n"] | None = None,
+        *,
+        box: Float[Array, "4"] | None = None,
+        mask: Int[Array, "h w"] | Bool[Array, "h w"] | None = None,
+        reverse: bool | Bool[Array, ""] = False,
+        length: int | Int[Array, ""] | None = None,
+        implementation: Implementation = None,
+    ) -> tuple[TrackState, Sam2Masks]:
+        """One object's next state and its mask on frame `index`. Any argument may be traced.
+
+        Args:
+          points: As in `decode`. If all `labels` are -1, there are none.
+          box: As in `decode`. If it is NaN, there is none.
+          mask: Positive on the object, at the pixels' size; it overrides the other prompts. If it
+            is -1 everywhere, there is none.
+          reverse: Whether the frames after this one were tracked before it.
+          length: As in `tracker`.
+        """
+        prompt = _checks.check_track_prompt(
+            state, features, mask, points=points, labels=labels, box=box
         )
-    prompts = {name: jnp.asarray(x) for name, x in given.items() if x is not None}
-    batch = features.coarse.shape[:-3]
-    leading = batch + _prompt_axes(prompts)[len(batch) :]
-    count = prompts["points"].shape[-2:-1] if "points" in prompts else ()
-    item_shapes = {
-        "points": (*(count or (1,)), 2),
-        "labels": count or (0,),
-        "box": (4,),
-        "mask": features.fine.shape[-3:-1],
-    }
-    for name, x in prompts.items():
-        if x.shape != leading + item_shapes[name]:
-            raise ValueError(
-                f"Sam2.decode: `{name}` must have shape {leading + item_shapes[name]}, for "
-                f"features with batch axes {batch}, but has {x.shape}."
-            )
-    if "labels" in prompts and jnp.issubdtype(dtype := prompts["labels"].dtype, jnp.inexact):
-        raise TypeError(f"Sam2.decode: `labels` must be integers, got {dtype}.")
-    if "mask" in prompts and not jnp.issubdtype(dtype := prompts["mask"].dtype, jnp.floating):
-        raise TypeError(f"Sam2.decode: `mask` must be floating-point logits, got {dtype}.")
-    return prompts
-
-
-def _prompt_axes(prompts: Mapping[str, Any]) -> tuple[int, ...]:
-    ranks = {"points": 2, "box": 1, "mask": 2}
-    return next((prompts[name].shape[:-n] for name, n in ranks.items() if name in prompts), ())
+        place = (
+            _checks.frame_count("index", index, 0),
+            _checks.direction(reverse),
+            _checks.frame_count("length", _checks.LAST_FRAME if length is None else length, 1),
+        )
+        with scope(implementation):
+            return _video.step(self, state, features, prompt, *place)
 
 
 _encode = jax.jit(ImageEncoder.__call__)
@@ -216,12 +303,12 @@ def _decode(
     def one_object(features: Sam2Features, prompt: dict[str, Array]) -> list[Sam2Masks]:
         image = features.coarse + sam.no_memory.astype(features.coarse.dtype)
         tokens, valid, image = sam.prompt_encoder(image, **prompt)
-        every = sam.mask_decoder(image, features, tokens, valid)
+        every, _ = sam.mask_decoder(image, features, tokens, valid)
         return [sam.mask_decoder.choose(every, multimask) for multimask in choices]
 
     rank = features.coarse.ndim - 3
     function = one_object
-    for _ in _prompt_axes(prompts)[rank:]:
+    for _ in prompt_axes(prompts)[rank:]:
         function = jax.vmap(function, (None, 0))
     for _ in range(rank):
         function = jax.vmap(function)

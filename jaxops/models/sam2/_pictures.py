@@ -3,10 +3,11 @@
 from typing import Any
 
 import numpy as np
+from scipy import ndimage
 
 from jaxops._core.extras import require
 from jaxops.models.sam2._prompt_encoder import BOX_LABELS, PADDING
-from jaxops.models.sam2._types import Prompt
+from jaxops.models.sam2._types import EncodedImage, Prompt
 
 MAX_PIXELS = 200_000_000
 MEAN = np.array([0.485, 0.456, 0.406], np.float32)
@@ -16,6 +17,7 @@ DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)
 # With the decoder's 8 other tokens they fill whole vectors.
 _POINT_SLOTS = 24
 _MASK_LOGIT = 10.0  # What a boolean mask prompt becomes inside; its negative outside.
+_FILLED_LOGIT = 0.1
 _STRIP_PIXELS = 1 << 16  # Masks are enlarged in strips that stay in cache.
 
 
@@ -39,8 +41,12 @@ def check_image(image: Any) -> np.ndarray:
     return array
 
 
+def size_of(picture: np.ndarray | EncodedImage) -> tuple[int, int]:
+    return picture.size if isinstance(picture, EncodedImage) else picture.shape[:2]
+
+
 def _stretch(array: np.ndarray, side: int | tuple[int, int]) -> np.ndarray:
-    """An antialiased bilinear resize in uint8, as in transformers."""
+    """An antialiased bilinear resize in the array's dtype, as in transformers."""
     pillow, (h, w) = require("PIL.Image", "image"), np.broadcast_to(side, 2).tolist()
     return np.asarray(pillow.fromarray(array).resize((w, h), pillow.Resampling.BILINEAR))
 
@@ -113,20 +119,54 @@ def check_prompt(prompt: Prompt, size: tuple[int, int]) -> tuple[np.ndarray, np.
     return points, labels
 
 
-def to_model(prompt: Prompt, size: tuple[int, int], side: int) -> dict[str, np.ndarray]:
-    """A checked prompt as padded points, labels and mask logits for a `side` by `side` input."""
-    points, labels = check_prompt(prompt, size)
+def _padded(points: np.ndarray, labels: np.ndarray) -> dict[str, Any]:
     slots = _POINT_SLOTS
     while slots < len(points):
         slots *= 2
     spare = (0, slots - len(points))
-    arrays = {
-        "points": np.pad(points * side / size[::-1], (spare, (0, 0))).astype(np.float32),
+    return {
+        "points": np.pad(points, (spare, (0, 0))).astype(np.float32),
         "labels": np.pad(labels, spare, constant_values=PADDING).astype(np.int32),
     }
+
+
+def to_model(prompt: Prompt, size: tuple[int, int], side: int) -> dict[str, np.ndarray]:
+    """A checked prompt as padded points, labels and mask logits for a `side` by `side` input."""
+    points, labels = check_prompt(prompt, size)
+    arrays = _padded(points * side / size[::-1], labels)
     if prompt.mask is not None:
         arrays["mask"] = _mask_logits(prompt.mask, size, side // 4)
     return arrays
+
+
+def to_video_model(prompt: Prompt | None, size: tuple[int, int], side: int) -> dict[str, Any]:
+    """The arguments of `Sam2.track`, which have the same shapes with a prompt and with none."""
+    points, labels = (
+        (np.zeros((0, 2)), np.zeros(0)) if prompt is None else check_prompt(prompt, size)
+    )
+    arrays = _padded(points * side / size[::-1], labels)
+    if prompt is None or prompt.mask is None:
+        return arrays | {"mask": np.full((side, side), -1, np.int8)}
+    if len(points):
+        raise ValueError(
+            "In a video, a prompt is a mask, or else points and a box. To refine a mask, "
+            "give it first and then pass the clicks to `correct`."
+        )
+    mask = np.asarray(prompt.mask)
+    if mask.dtype == bool and mask.shape == size:
+        inside = _stretch(mask.astype(np.float32), side) >= 0.5
+    else:
+        inside = to_masks(_mask_logits(mask, size, side // 4)[None], (side, side))[0]
+    return arrays | {"mask": inside.astype(np.int8)}
+
+
+def fill_holes(logits: np.ndarray, largest: int) -> np.ndarray:
+    """Makes each patch of background of up to that many logits positive. Corners join patches."""
+    if not largest:
+        return logits
+    patches, _ = ndimage.label(logits <= 0, np.ones((3, 3)))
+    is_hole = (patches > 0) & (np.bincount(patches.ravel())[patches] <= largest)
+    return np.where(is_hole, np.float32(_FILLED_LOGIT), logits)
 
 
 def _taps(source: int, target: int, span: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

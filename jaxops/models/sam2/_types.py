@@ -20,7 +20,7 @@ class Sam2Features:
 
 @pytree
 class Sam2Masks:
-    """What `Sam2.decode` gives.
+    """What `Sam2.decode` and `Sam2.track` give.
 
     Attributes:
       logits: Positive inside a mask, at 1/4 of the input's resolution.
@@ -60,7 +60,7 @@ class Prompt:
 
 @dataclass(frozen=True, eq=False)
 class Segmentation:
-    """One object's candidate masks, best first, as NumPy arrays.
+    """One object's candidate masks, or all of a picture's objects: best first, as NumPy arrays.
 
     Attributes:
       masks: At the picture's size.

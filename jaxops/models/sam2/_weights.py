@@ -13,12 +13,11 @@ from jaxops.models.sam2._prompt_encoder import FourierFeatures, PromptEncoder
 from jaxops.nn._layers import Mlp, MultiHeadAttention
 from jaxops.ops._math import Activation
 
-# A checkpoint also holds the video tracker's tensors, under other names.
 IMAGE_PARTS = ("vision_encoder.", "prompt_encoder.", "mask_decoder.")
 _TRANSFORMER_EPS, _UPSCALE_EPS = 1e-5, 1e-6  # Neither is in the configuration.
 
 
-def _mlp(state: StateDict, name: str, widths: list[int], activation: Activation = "relu") -> Mlp:
+def mlp(state: StateDict, name: str, widths: list[int], activation: Activation = "relu") -> Mlp:
     parts = ["proj_in", *(f"layers.{i}" for i in range(len(widths) - 3)), "proj_out"]
     sizes = zip(parts, itertools.pairwise(widths), strict=True)
     return Mlp(tuple(state.linear(f"{name}.{part}", *size) for part, size in sizes), activation)
@@ -35,7 +34,7 @@ def _hiera_block(state: StateDict, config: Config, stage: int, index: int) -> Hi
         qkv=state.linear(f"{name}.attn.qkv", inputs, 3 * width),
         projection=state.linear(f"{name}.attn.proj", width, width),
         mlp_norm=state.layer_norm(f"{name}.layer_norm2", width, config.encoder_eps),
-        mlp=_mlp(state, f"{name}.mlp", [width, int(width * config.mlp_ratio), width], "gelu"),
+        mlp=mlp(state, f"{name}.mlp", [width, int(width * config.mlp_ratio), width], "gelu"),
         shortcut=state.linear(f"{name}.proj", inputs, width) if before != stage else None,
         heads=config.heads[stage],
         window=None if number in config.global_blocks else config.windows[before],
@@ -107,7 +106,7 @@ def mask_decoder(state: StateDict, config: Config) -> MaskDecoder:
         return TwoWayLayer(
             among_tokens=attention(layer, "self_attn", "layer_norm1", c),
             tokens_to_image=attention(layer, "cross_attn_token_to_image", "layer_norm2", narrow),
-            mlp=_mlp(state, f"{layer}.mlp", [c, config.decoder_mlp, c]),
+            mlp=mlp(state, f"{layer}.mlp", [c, config.decoder_mlp, c]),
             mlp_norm=state.layer_norm(f"{layer}.layer_norm3", c, _TRANSFORMER_EPS),
             image_to_tokens=attention(layer, "cross_attn_image_to_token", "layer_norm4", narrow),
         )
@@ -129,11 +128,11 @@ def mask_decoder(state: StateDict, config: Config) -> MaskDecoder:
         upscales=(upscale("upscale_conv1", c, c // 4), upscale("upscale_conv2", c // 4, c // 8)),
         upscale_norm=state.layer_norm(f"{name}.upscale_layer_norm", c // 4, _UPSCALE_EPS),
         mask_heads=tuple(
-            _mlp(state, f"{name}.output_hypernetworks_mlps.{i}", [c, c, c, c // 8])
+            mlp(state, f"{name}.output_hypernetworks_mlps.{i}", [c, c, c, c // 8])
             for i in range(masks)
         ),
-        iou_head=_mlp(state, f"{name}.iou_prediction_head", iou_widths),
-        object_head=_mlp(state, f"{name}.pred_obj_score_head", [c, c, c, 1]),
+        iou_head=mlp(state, f"{name}.iou_prediction_head", iou_widths),
+        object_head=mlp(state, f"{name}.pred_obj_score_head", [c, c, c, 1]),
         stability_margin=config.stability_margin,
         least_stability=config.least_stability,
     )

@@ -1,0 +1,1 @@
+"""`jaxops track`."""
