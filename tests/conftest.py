@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests.emulator import device
-from tests.models import scenes
+from tests.models import clips, scenes
 
 # `JAX_PLATFORMS=cuda pytest -m "kernel or gpu"` tests a GPU.
 jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
@@ -36,3 +36,10 @@ def small_checkpoint(tmp_path_factory):
     """The folder of a small SAM 2 with random weights."""
     shapes = json.loads((scenes.RECORDED / "small_shapes.json").read_text())
     return scenes.write_small_checkpoint(tmp_path_factory.mktemp("small"), shapes)
+
+
+@pytest.fixture(scope="session")
+def video_checkpoint(tmp_path_factory):
+    """The folder of one that also tracks."""
+    shapes = json.loads((scenes.RECORDED / "small_video_shapes.json").read_text())
+    return clips.write_checkpoint(tmp_path_factory.mktemp("video"), shapes)

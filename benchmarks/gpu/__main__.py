@@ -21,6 +21,7 @@ STEPS = (
     "ops",
     "deformable",
     "encoder",
+    "tracker",
     "unets",
     "naf",
 )

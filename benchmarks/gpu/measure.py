@@ -1,6 +1,7 @@
 """Times the kernels beside plain JAX and PyTorch. `python -m benchmarks.gpu` runs this."""
 
 import argparse
+import copy
 import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -15,11 +16,13 @@ import torch
 from benchmarks import naf
 from benchmarks.gpu import plain_jax, plain_torch, work
 from benchmarks.timing import print_header, print_row, race
+from benchmarks.tracking import FULL
 from benchmarks.windows import UNETS
 from jaxops import default_implementation, ops
 from jaxops.cli._info import print_setup
-from jaxops.models import Naf, Sam2, WindowUNet
+from jaxops.models import Naf, Prompt, Sam2, WindowUNet
 from jaxops.models.sam2 import _encoder
+from tests.models import clips, video_peer
 from tests.support import relative_error
 
 ON_GPU = jax.default_backend() == "gpu"
@@ -183,6 +186,49 @@ def encoder(arguments: argparse.Namespace) -> None:
             print_row(name, f"{seconds * 1e3:.3g}", f"{seconds / times['jaxops']:.2f}")
 
 
+def tracker(arguments: argparse.Namespace) -> None:
+    """From pixels on the device to logits. With random weights, only the times can be compared."""
+    from transformers import Sam2VideoConfig, Sam2VideoInferenceSession, Sam2VideoModel
+
+    torch.manual_seed(0)
+    small = Sam2VideoConfig.from_dict(copy.deepcopy(clips.SMALL_VIDEO_CONFIG))
+    model = Sam2VideoModel(small if arguments.rehearse else Sam2VideoConfig()).eval()
+    with tempfile.TemporaryDirectory() as folder:
+        model.save_pretrained(folder)
+        sam = Sam2.from_pretrained(folder)
+    sam, model = jax.tree.map(lambda x: x.astype("bfloat16"), sam), model.to(DEVICE, torch.bfloat16)
+    side, click = sam.image_size, Prompt([(20, 30)])
+    (pixels,) = arrays_of([(side, side, 3)], "bfloat16")
+    planar = to_torch(pixels).permute(2, 0, 1)
+
+    @jax.jit
+    def step(sam: Sam2, states: Any, pixels: jax.Array, index: int) -> Any:
+        prompt = jnp.array(click.points), jnp.where(index == 0, 1, -1)[None]
+        features = sam.encode(pixels)
+        return jax.vmap(lambda state: sam.track(state, features, index, *prompt))(states)
+
+    print("\nA frame of SAM 2.1 tiny with a full memory, random bf16 weights.\n")
+    print_header("Objects", "ms", "transformers over ours")
+    for count in (1, 4):
+        states = jax.vmap(sam.track_state, axis_size=count)()
+        session = Sam2VideoInferenceSession(
+            None, side, side, DEVICE, DEVICE, DEVICE, dtype=torch.bfloat16
+        )
+        for name in range(count):
+            video_peer.add_prompt(model, session, name, 0, click)
+        for index in range(FULL):
+            states, _ = step(sam, states, pixels, index)
+            model(session, frame_idx=index, frame=planar)
+
+        def theirs(session: Any = session) -> torch.Tensor:
+            session.cache.clear_all()  # Or it would not encode the frame again.
+            return model(session, frame_idx=FULL, frame=planar).pred_masks
+
+        rivals = {"jaxops": partial(step, sam, states, pixels, FULL), "transformers": theirs}
+        times = race({name: partial(queued, run) for name, run in rivals.items()}, ROUNDS)
+        print_row(count, *cells({name: t / QUEUED for name, t in times.items()}, ["transformers"]))
+
+
 def unets(arguments: argparse.Namespace) -> None:
     """An FP8 net's results drift apart from layer to layer, so `verify` checks them instead."""
     print_header("U-Net", "ms", "plain JAX over ours")
@@ -215,7 +261,7 @@ def upsampling(arguments: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     steps = {"bandwidth": bandwidth, "ops": products, "deformable": deformable, "encoder": encoder}
-    steps |= {"unets": unets, "naf": upsampling}
+    steps |= {"tracker": tracker, "unets": unets, "naf": upsampling}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("step", choices=steps)
     parser.add_argument("--rehearse", action="store_true")

@@ -142,4 +142,4 @@ def test_verify_scores_fp8_by_its_codes(wrong, status, monkeypatch):
 
 def test_verify_refuses_an_unknown_op(capsys):
     assert run("verify sofmax") == 1
-    assert "no op 'sofmax'; there are add, " in capsys.readouterr().err
+    assert "no op 'sofmax'; there are adaptive_avg_pool, add, " in capsys.readouterr().err

@@ -39,7 +39,7 @@ SMALL_CONFIG = {
 }
 
 
-def write_small_checkpoint(folder, shapes):
+def write_small_checkpoint(folder, shapes, config=SMALL_CONFIG, biases=None):
     """Random tensors of the given names and shapes. RandomState's stream never changes."""
     tensors = {}
     for name, shape in shapes.items():
@@ -50,9 +50,11 @@ def write_small_checkpoint(folder, shapes):
             values *= 0.2
         elif not any(word in name for word in ("embedding", "_embed.weight", "token.", "tokens.")):
             values *= np.prod(shape[1:]) ** -0.5
+        if name in (biases or {}):
+            values[:] = biases[name]
         tensors[name] = values.astype("float32")
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    (folder / "config.json").write_text(json.dumps(SMALL_CONFIG))
+    (folder / "config.json").write_text(json.dumps(config))
     return folder
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from jaxops.models import Sam2
-from tests.models import scenes
+from tests.models import clips, scenes
 from tests.support import assert_close, relative_error
 
 pytestmark = pytest.mark.oracle
@@ -23,6 +23,15 @@ def test_the_recording_is_current(small_checkpoint):
     assert record.small_shapes() == json.loads((scenes.RECORDED / "small_shapes.json").read_text())
     with np.load(scenes.RECORDED / "small.npz") as recorded:
         assert_close(dict(recorded), record.small_values(small_checkpoint), 1e-4)
+
+
+def test_the_recording_of_the_small_tracker_is_current(video_checkpoint):
+    record = importlib.import_module("tests.models.record")
+    shapes = json.loads((scenes.RECORDED / "small_video_shapes.json").read_text())
+    assert record.small_video_shapes() == shapes
+    with np.load(scenes.RECORDED / "small_video.npz") as recorded:
+        for name, values in record.small_video_values(video_checkpoint).items():
+            np.testing.assert_allclose(recorded[name], values, atol=0.01, err_msg=name)
 
 
 def test_loads_what_transformers_saves(peer, small_checkpoint, tmp_path):
@@ -52,3 +61,18 @@ def test_real_weights_on_photos(peer, size, photos):
         print(f"{size} {label}: feature error {error:.1e}, least IoU {min(overlaps):.4f}")
         assert error <= 1e-4
         assert min(overlaps) >= 0.99
+
+
+def test_real_weights_track_through_an_occlusion():
+    """Against a recording, since transformers takes minutes over the clip."""
+    with np.load(scenes.RECORDED / "tiny_video.npz") as recorded:
+        masks, shows = recorded["masks"], recorded["object_scores"] > 0
+    assert shows[0] and shows[-1] and (~shows).sum() >= 3
+    tracker, overlaps = Sam2.from_pretrained(scenes.TINY).tracker(), []
+    for index, frame in enumerate(clips.photo_clip()):
+        mask = tracker.step(frame, None if index else {"cup": clips.PHOTO_PROMPTS["cup"]})["cup"]
+        assert (tracker.outputs["cup"].object_score > 0) == shows[index], index
+        if shows[index]:
+            overlaps.append(scenes.iou(mask, masks[index]))
+    print(f"tiny: shown on {len(overlaps)} of {len(masks)} frames, least IoU {min(overlaps):.4f}")
+    assert min(overlaps) >= 0.98

@@ -32,6 +32,7 @@ CASES = [
     attention("query-mask", (2,), 9, 11, 2, 4, 4, mask=Flags((9, 1))),
     attention("sharp", (), 50, 300, 2, 16, 16, scale=2.0),
     attention("heads-of-128", (), 70, 90, 2, 128, 120),
+    attention("memory", (), 16, 200, 1, 256, 64, key_valid=Flags((200,))),
     attention("heads-of-256", (), 40, 70, 1, 256, 200, bias=normal(70)),
     attention("items", (65,), 2, 3, 3, 7, 7),
     attention("one", (), 1, 2, 1, 1, 1),

@@ -34,7 +34,7 @@ def checksum(array: np.ndarray) -> int:
 
 
 class Journal:
-    """A line for each finished frame, and the tracker as it was after the first `kept` of them."""
+    """A line for each finished frame, and the tracker as it was after one of them."""
 
     def __init__(self, folder: Path, job: dict[str, Any], must_match: bool) -> None:
         self.folder, self._job = folder, {"jaxops_format": FORMAT_VERSION, **job}
@@ -42,7 +42,7 @@ class Journal:
         self._resumes = self._saved.exists() and self._is_same_job(must_match)
         self._offset, self._due = 0, time.monotonic() + _SECONDS_AT_RISK
         self._latest: Tracker | None = None
-        self.kept = 0
+        self.resumed_at = 0
 
     def _fault(self, cause: str) -> ValueError:
         return ValueError(
@@ -71,7 +71,7 @@ class Journal:
             tracker = sam.load_tracker(self._saved)
         except ValueError as error:
             raise self._fault(str(error).rstrip(".")) from None
-        self.kept = tracker.index
+        self.resumed_at = tracker.index
         return tracker
 
     def replay(self, frame: np.ndarray | None, name: str) -> Result | None:
@@ -113,7 +113,7 @@ class Journal:
             with self._lines.open("ab") as file:
                 os.fsync(file.fileno())
             self._latest.save(self._saved)
-            self.kept, self._due = self._latest.index, time.monotonic() + _SECONDS_AT_RISK
+            self._due = time.monotonic() + _SECONDS_AT_RISK
 
     def discard(self) -> None:
         if self.folder.exists():

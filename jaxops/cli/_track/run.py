@@ -112,7 +112,7 @@ class _Run:
         with bar(total=self.source.count, unit="frame", disable=None, leave=False) as progress:
             for frame in map(self._checked, frames):
                 tracker = tracker or self._load()  # After the checks, since a download may be long.
-                if is_finished := self.index < self.journal.kept:
+                if is_finished := self.index < self.journal.resumed_at:
                     result = self.journal.replay(frame, self.source.name(self.index))
                 else:
                     result = None if frame is None else self._step(tracker, frame)
@@ -131,12 +131,13 @@ class _Run:
         """Keeps all that is finished, and gives the error to report."""
         is_interrupt = isinstance(error, KeyboardInterrupt)
         message = f"Interrupted at {self.source.name(self.index)}." if is_interrupt else str(error)
+        # A resumed run that has not caught up must not replace longer outputs.
+        is_ahead = self.index >= max(self.journal.resumed_at, 1)
         try:
             self.journal.commit()
         finally:
-            # A resumed run that has not caught up must not replace longer outputs.
-            self.outputs.finish(None if 0 < self.journal.kept <= self.index else error)
-        if 0 < self.journal.kept <= self.index:
+            self.outputs.finish(None if is_ahead else error)
+        if is_ahead:
             message += (
                 f" The frames before {self.index} are written; run the command again to resume."
             )
