@@ -79,7 +79,7 @@ class Outputs:
 
     def finish(self, error: BaseException | None = None) -> None:
         """With an error, the files stay as they were."""
-        self._drafts.__exit__(error and type(error), error, None)
+        self._drafts.__exit__(type(error) if error else None, error, None)
 
     def warn_of_leftovers(self, count: int) -> None:
         for folder in self._folders:

@@ -42,7 +42,9 @@ class VideoParts:
     no_pointer: Float[Array, "c"]
     mask_downsample: Conv2d
 
-    def _maps(self, state: TrackState, index: Array, direction: Array, grid: Any) -> Bank:
+    def _maps(
+        self, state: TrackState, index: Array, direction: Array, grid: tuple[int, int]
+    ) -> Bank:
         prompted = state.prompted
         recent, present = state.memories.read(index, direction, state.first)
         values = jnp.concatenate([prompted.memories, recent]).astype(self.ages.dtype)
@@ -71,11 +73,12 @@ class VideoParts:
         self, state: TrackState, image: Array, index: Array, direction: Array, length: Array
     ) -> Array:
         """A frame's features, having attended to what is remembered."""
-        maps = self._maps(state, index, direction, image.shape[:2])
+        h, w, _ = image.shape
+        maps = self._maps(state, index, direction, (h, w))
         pointers = self._pointers(state, index, direction, length)
         bank = jax.tree.map(lambda *parts: jnp.concatenate(parts), maps, pointers)
         bank = Bank(bank.values.astype(image.dtype), bank.located.astype(image.dtype), bank.valid)
-        return self.attention(image, bank, len(maps.valid) // (image.shape[0] * image.shape[1]))
+        return self.attention(image, bank, len(maps.valid) // (h * w))
 
     def memorise(self, image: Array, logits: Array, is_prompted: Array, shows: Array) -> Array:
         inside = jnp.where(is_prompted, logits > 0, jax.nn.sigmoid(logits))
