@@ -60,6 +60,8 @@ nb::capsule capsule() {
 JAXOPS_VARIANT(baseline)
 #ifdef JAXOPS_HAS_AVX512
 JAXOPS_VARIANT(avx512)
+#endif
+#ifdef JAXOPS_HAS_AVX2
 JAXOPS_VARIANT(avx2)
 #endif
 #ifdef JAXOPS_HAS_NEON
@@ -78,6 +80,8 @@ static nb::dict variants() {
       __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")) {
     table["avx512"] = avx512::handlers();
   }
+#endif
+#ifdef JAXOPS_HAS_AVX2
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     table["avx2"] = avx2::handlers();
   }

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests.emulator import device
-from tests.models import clips, scenes
+from tests.models import scenes
 
 # `JAX_PLATFORMS=cuda pytest -m "kernel or gpu"` tests a GPU.
 jax.config.update("jax_platforms", os.environ.setdefault("JAX_PLATFORMS", "cpu"))
@@ -41,5 +41,7 @@ def small_checkpoint(tmp_path_factory):
 @pytest.fixture(scope="session")
 def video_checkpoint(tmp_path_factory):
     """The folder of one that also tracks."""
+    from tests.models import clips  # It imports jaxops, which must wait for the emulator.
+
     shapes = json.loads((scenes.RECORDED / "small_video_shapes.json").read_text())
     return clips.write_checkpoint(tmp_path_factory.mktemp("video"), shapes)

@@ -63,16 +63,17 @@ def test_real_weights_on_photos(peer, size, photos):
         assert min(overlaps) >= 0.99
 
 
-def test_real_weights_track_through_an_occlusion():
+@pytest.mark.parametrize("count", [3, None], ids=["start", "whole"])
+def test_real_weights_track_through_an_occlusion(count):
     """Against a recording, since transformers takes minutes over the clip."""
     with np.load(scenes.RECORDED / "tiny_video.npz") as recorded:
         masks, shows = recorded["masks"], recorded["object_scores"] > 0
     assert shows[0] and shows[-1] and (~shows).sum() >= 3
     tracker, overlaps = Sam2.from_pretrained(scenes.TINY).tracker(), []
-    for index, frame in enumerate(clips.photo_clip()):
+    for index, frame in enumerate(list(clips.photo_clip())[:count]):
         mask = tracker.step(frame, None if index else {"cup": clips.PHOTO_PROMPTS["cup"]})["cup"]
         assert (tracker.outputs["cup"].object_score > 0) == shows[index], index
         if shows[index]:
             overlaps.append(scenes.iou(mask, masks[index]))
-    print(f"tiny: shown on {len(overlaps)} of {len(masks)} frames, least IoU {min(overlaps):.4f}")
+    print(f"tiny: shown on {len(overlaps)} of {index + 1} frames, least IoU {min(overlaps):.4f}")
     assert min(overlaps) >= 0.98
