@@ -13,6 +13,8 @@ namespace {
 constexpr float kA = 0.625f, kB = 1.5f, kA2 = kA * kA, kB2 = kB * kB;
 constexpr int kPoints = 36;
 constexpr Index kSquares = 4 * kTileRows;
+// With more weights than this in a tap for each output pixel, their transform costs what it saves.
+constexpr Index kWeightsPerPixel = 128;
 
 struct InputTransform {
   static constexpr int kIn = 6, kOut = 6;
@@ -156,7 +158,8 @@ bool suits_winograd(const Convolution& op) {
     return axis.taps == 3 && axis.stride == 1 && axis.outputs >= 16;
   };
   return suits(op.down) && suits(op.across) && op.groups == 1 && min(op.inputs, op.outputs) >= 16 &&
-         max(op.inputs, op.outputs) <= 512;
+         max(op.inputs, op.outputs) <= 512 &&
+         op.inputs * op.outputs / kWeightsPerPixel / op.down.outputs <= op.across.outputs;
 }
 
 void convolve_by_winograd(const Convolution& op, const ConvInput& input, Context& context) {
