@@ -1,6 +1,17 @@
 """Fused vision kernels for JAX, and models built from them."""
 
 from jaxops import media, models, nn, ops
+from jaxops._core.export import export_checks
 from jaxops._core.selection import default_implementation
+from jaxops.models._saving import load, save
 
-__all__ = ["default_implementation", "media", "models", "nn", "ops"]
+__all__ = [
+    "default_implementation",
+    "export_checks",
+    "load",
+    "media",
+    "models",
+    "nn",
+    "ops",
+    "save",
+]

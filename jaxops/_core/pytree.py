@@ -1,6 +1,8 @@
 """How a block is declared."""
 
+import ast
 import dataclasses
+from functools import partial
 from typing import Any, TypeVar, dataclass_transform
 
 import jax
@@ -13,7 +15,24 @@ def static(**kwargs: Any) -> Any:
     return dataclasses.field(metadata={"static": True}, **kwargs)
 
 
+def _options_to_bytes(options: tuple) -> bytes:
+    plain = (dataclasses.astuple(x) if dataclasses.is_dataclass(type(x)) else x for x in options)
+    return repr(tuple(plain)).encode()
+
+
+def _options_from_bytes(cls: Any, data: bytes) -> tuple:
+    kinds: Any = [field.type for field in dataclasses.fields(cls) if field.metadata.get("static")]
+    pairs = zip(kinds, ast.literal_eval(data.decode()), strict=True)
+    return tuple(kind(*x) if dataclasses.is_dataclass(kind) else x for kind, x in pairs)  # type: ignore[operator]
+
+
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(static,))
 def pytree(cls: type[T]) -> type[T]:
     # Arrays give no hash and no boolean ==.
-    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+    cls = jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+    return jax.export.register_pytree_node_serialization(
+        cls,
+        serialized_name=f"jaxops.{cls.__name__}",
+        serialize_auxdata=_options_to_bytes,
+        deserialize_auxdata=partial(_options_from_bytes, cls),
+    )

@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core.extras import require
@@ -12,6 +13,15 @@ from jaxops._core.files import replacing
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 _VERSION = "jaxops_format"
+# By their names in safetensors.
+DTYPES = {
+    "BOOL": "bool",
+    "BF16": "bfloat16",
+    "F8_E4M3": "float8_e4m3fn",
+    **{f"F{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+}
 
 
 def locate(name: str | os.PathLike) -> Path:
@@ -87,11 +97,24 @@ def read_safetensors(path: Path, prefixes: tuple[str, ...] = ("",)) -> tuple[dic
         ) from None
 
 
-def write_safetensors(path: Path, tensors: dict[str, Any], version: int, **metadata: Any) -> None:
+def read_every_dtype(path: Path) -> dict[str, np.ndarray]:
+    """The library's NumPy reader has no FP8. This one needs twice the file's size in memory."""
+    return {
+        name: np.frombuffer(raw["data"], jnp.dtype(DTYPES[raw["dtype"]])).reshape(raw["shape"])
+        for name, raw in require("safetensors", "hub").deserialize(path.read_bytes())
+    }
+
+
+def write_tensors(path: Path, tensors: dict[str, Any], metadata: dict[str, str]) -> None:
     arrays = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
-    text = {key: str(value) for key, value in {_VERSION: version, **metadata}.items()}
     with replacing(path) as draft:
-        draft.write_bytes(require("safetensors.numpy", "hub").save(arrays, text))
+        draft.write_bytes(require("safetensors.numpy", "hub").save(arrays, metadata))
+
+
+def write_safetensors(path: Path, tensors: dict[str, Any], version: int, **metadata: Any) -> None:
+    """In one of jaxops' own formats."""
+    text = {key: str(value) for key, value in {_VERSION: version, **metadata}.items()}
+    write_tensors(path, tensors, text)
 
 
 def has_format(path: Path, metadata: dict[str, Any], version: int) -> bool:

@@ -1,9 +1,11 @@
-"""Makes layers from the tensors of a PyTorch state dict."""
+"""Makes layers from the tensors of a PyTorch state dict, and puts their weights back."""
 
+import math
 import re
 from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -27,6 +29,9 @@ class StateDict:
             self._unused = {re.sub(pattern, text, name): x for name, x in self._unused.items()}
         self._source = source
         self._faults: list[str] = []
+
+    def has(self, prefixes: tuple[str, ...]) -> bool:
+        return any(name.startswith(prefixes) for name in self._unused)
 
     def take(self, name: str, *shape: int) -> Any:
         tensor = self._unused.pop(name, None)
@@ -71,3 +76,42 @@ class StateDict:
                 f"The tensors of {self._source} do not fit its configuration: "
                 f"{'; '.join(faults[:_LISTED])}{more}."
             )
+
+
+class Positions(StateDict):
+    """Hands out each element's number in place of its value, counting from 1.
+
+    A loader only moves elements about, so the model that it makes of these says where each weight
+    belongs in the file.
+    """
+
+    def __init__(self, tensors: Mapping[str, np.ndarray], source: str) -> None:
+        super().__init__(tensors, source)
+        self._spans: dict[str, tuple[slice, tuple[int, ...]]] = {}
+        self._end = 1
+
+    def take(self, name: str, *shape: int) -> Any:
+        super().take(name, *shape)
+        start, self._end = self._end, self._end + math.prod(shape)
+        self._spans[name] = slice(start, self._end), shape
+        return np.arange(start, self._end, dtype=np.uint32).reshape(shape)
+
+    def filled(self, positions: Any, model: Any) -> dict[str, np.ndarray]:
+        """The state dict, with the weights of `model` in f32."""
+        if _outline(positions) != _outline(model):
+            raise ValueError(f"The model has other layers or sizes than {self._source}.")
+        flat = np.zeros(self._end, np.float32)
+        pairs = zip(jax.tree.leaves_with_path(positions), jax.tree.leaves(model), strict=True)
+        for (path, places), weight in pairs:
+            if places.any():
+                flat[places] = np.asarray(weight, np.float32)
+            elif np.any(weight):  # The loader's zeros stand in for a layer that the file lacks.
+                raise ValueError(
+                    f"{self._source} has no place for model{jax.tree_util.keystr(path)}."
+                )
+        taken = {name: flat[span].reshape(shape) for name, (span, shape) in self._spans.items()}
+        return self._unused | taken
+
+
+def _outline(tree: Any) -> tuple:
+    return jax.tree.structure(tree), [np.shape(x) for x in jax.tree.leaves(tree)]

@@ -154,7 +154,8 @@ def attention(
 ) -> Float[Array, "*b q h dv"]:
     """Computes `softmax(scale * q k^T + bias) v` for each head, without storing the scores.
 
-    A query whose keys are all masked gives 0.
+    A query whose keys are all masked gives 0. `k` and `v` may have fewer heads than `q`; each is
+    then copied for a group of neighbouring ones.
 
     Args:
       scale: `1 / sqrt(d)` unless given. An array, which may be traced, multiplies `q` first.
@@ -166,6 +167,9 @@ def attention(
       implementation: "native" (never falls back), "reference", or the best.
     """
     q, k, v = (as_array("attention", name, x) for name, x in (("q", q), ("k", k), ("v", v)))
+    heads, groups, of_values = (x.shape[-2] if x.ndim >= 3 else 0 for x in (q, k, v))
+    if heads > groups == of_values > 0 and heads % groups == 0:
+        k, v = (jnp.repeat(x, heads // groups, -2) for x in (k, v))
     dtype = jax.dtypes.canonicalize_dtype(q.dtype)
     if isinstance(scale, Array):
         if scale.ndim:

@@ -3,6 +3,7 @@
 import importlib
 import json
 
+import jax
 import numpy as np
 import pytest
 
@@ -37,6 +38,18 @@ def test_the_recording_of_the_small_tracker_is_current(video_checkpoint):
 def test_loads_what_transformers_saves(peer, small_checkpoint, tmp_path):
     peer.load(small_checkpoint).save_pretrained(tmp_path)
     assert_close(Sam2.from_pretrained(tmp_path), Sam2.from_pretrained(small_checkpoint), 0)
+
+
+def test_transformers_loads_what_we_save(peer, small_checkpoint, tmp_path):
+    record = importlib.import_module("tests.models.record")
+    rng, (pixels, prompts) = np.random.default_rng(0), scenes.small_inputs()
+    tuned = jax.tree.map(
+        lambda x: np.asarray(x) + 0.05 * rng.standard_normal(x.shape, "f4"),
+        Sam2.from_pretrained(small_checkpoint),
+    )
+    tuned.save_pretrained(tmp_path, base=small_checkpoint)
+    got = tuned.decode(tuned.encode(pixels), **prompts["points"])
+    assert_close(got.logits, record.small_values(tmp_path)["points/0"], 1e-4)
 
 
 @pytest.mark.parametrize(

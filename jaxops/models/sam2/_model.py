@@ -16,19 +16,14 @@ from jaxops._core.op import as_array
 from jaxops._core.placement import align
 from jaxops._core.pytree import pytree, static
 from jaxops._core.selection import Implementation, scope
-from jaxops.checkpoint import _files
-from jaxops.checkpoint._settings import Settings
-from jaxops.checkpoint._state_dict import StateDict
-from jaxops.models.sam2 import _automatic, _checks, _pictures, _tracker_file, _video, _weights
+from jaxops.models.sam2 import _automatic, _checkpoint, _checks, _pictures, _tracker_file, _video
 from jaxops.models.sam2._checks import ENCODER_STRIDE, check_prompts, prompt_axes
-from jaxops.models.sam2._config import parse_config
 from jaxops.models.sam2._decoder import MaskDecoder
 from jaxops.models.sam2._encoder import ImageEncoder
 from jaxops.models.sam2._prompt_encoder import PromptEncoder
 from jaxops.models.sam2._state import TrackState, empty_state
 from jaxops.models.sam2._tracker import Tracker
 from jaxops.models.sam2._types import EncodedImage, Prompt, Sam2Features, Sam2Masks, Segmentation
-from jaxops.models.sam2._video_weights import VIDEO_PARTS, video_parts
 
 _MAX_GRID = 128
 
@@ -51,23 +46,16 @@ class Sam2:
     @classmethod
     def from_pretrained(cls, name: str | os.PathLike) -> Self:
         """Loads a hub model such as "facebook/sam2.1-hiera-tiny", or a folder in its layout."""
-        folder = _files.locate(name)
-        settings = Settings(_files.read_config(folder), str(name), "SAM 2", "sam2", "sam2_video")
-        config, tensors = parse_config(settings), _files.read_tensors(folder)
-        state = StateDict(tensors, str(name))
-        tracks = settings.find("model_type", None) == "sam2_video" and any(
-            key.startswith(VIDEO_PARTS) for key in tensors
-        )
-        model = cls(
-            _weights.image_encoder(state, config),
-            _weights.prompt_encoder(state, config),
-            _weights.mask_decoder(state, config),
-            state.take("no_memory_embedding", 1, 1, config.width)[0, 0],
-            video_parts(state, settings, config.width) if tracks else None,
-            config.image_size,
-        )
-        state.finish(_weights.IMAGE_PARTS + (VIDEO_PARTS if tracks else ()))
-        return jax.device_put(model)
+        return jax.device_put(cls(*_checkpoint.read(name)))
+
+    def save_pretrained(self, folder: str | os.PathLike, *, base: str | os.PathLike) -> None:
+        """Writes a folder that `from_pretrained` and transformers load.
+
+        Args:
+          base: The hub model or folder that this one was loaded from. It gives the configuration,
+            and the tensors that jaxops has no use for.
+        """
+        _checkpoint.write(Path(folder).expanduser(), self, base)
 
     def encode(
         self, pixels: Float[Array, "*b h w 3"], *, implementation: Implementation = None
