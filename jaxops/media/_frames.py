@@ -108,12 +108,12 @@ def _read_file(path: Path) -> Decoded:
 
 def _open_video(path: Path) -> Any:
     av = require("av", "video")
+    # Before PyAV 19, a title that is not UTF-8 is an error unless it is told otherwise.
+    lenient = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
     try:
         # FFmpeg would take some names for addresses, and follow those in a playlist.
         container = av.open(
-            f"file:{path}",
-            container_options={"protocol_whitelist": "file"},
-            metadata_errors="replace",
+            f"file:{path}", container_options={"protocol_whitelist": "file"}, **lenient
         )
     except av.FFmpegError as error:
         raise ValueError(f"{path} cannot be read as a video: {error.strerror}.") from None
@@ -121,7 +121,7 @@ def _open_video(path: Path) -> Any:
     try:
         if stream is None or stream.codec_context is None:
             raise ValueError(f"{path} holds no video that FFmpeg can decode.")
-        check_size(stream.height, stream.width, str(path))
+        check_size(stream.codec_context.height, stream.codec_context.width, str(path))
     except ValueError:
         container.close()
         raise

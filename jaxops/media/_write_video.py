@@ -18,9 +18,9 @@ class VideoWriter:
         self._stream = self._container.add_stream(CODECS[path.suffix.lower()], rate, {"crf": "20"})
         # Colour is stored for each 2x2 pixels, so an odd side gets its last pixel twice.
         self._padding = (*((0, n % 2) for n in size), (0, 0))
-        self._stream.height, self._stream.width = (n + n % 2 for n in size)
-        self._stream.pix_fmt = "yuv420p"
-        self._stream.codec_context.colorspace = _BT601
+        codec = self._stream.codec_context
+        codec.height, codec.width = (n + n % 2 for n in size)
+        codec.pix_fmt, codec.colorspace = "yuv420p", _BT601
 
     def add(self, pixels: np.ndarray) -> None:
         frame = self._av.VideoFrame.from_ndarray(np.pad(pixels, self._padding, "edge"), "rgb24")

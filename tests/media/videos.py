@@ -6,8 +6,9 @@ def write_video(path, frames, codec="libx264rgb", turn=None, options=None, **con
     """Lossless, unless given another codec. `turn` is degrees anticlockwise, and two mirrorings."""
     with av.open(f"file:{path}", "w", options=container_options) as container:
         stream = container.add_stream(codec, 10, {"crf": "0"} if options is None else options)
-        stream.height, stream.width = frames[0].shape[:2]
-        stream.pix_fmt = "rgb24" if codec in ("libx264rgb", "png") else "yuv420p"
+        context = stream.codec_context
+        context.height, context.width = frames[0].shape[:2]
+        context.pix_fmt = "rgb24" if codec in ("libx264rgb", "png") else "yuv420p"
         if turn:
             stream.set_display_rotation(*turn)
         for frame in frames:

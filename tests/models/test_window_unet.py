@@ -24,17 +24,22 @@ def small(kind, **options):
     return jax.jit(partial(WindowUNet.init, inputs=3, outputs=2, **sizes, **options))(KEY)
 
 
+def window_options(jaxpr):
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "jaxops_window_block":
+            yield dict(equation.params["plan"].options)
+        elif "jaxpr" in equation.params:
+            yield from window_options(equation.params["jaxpr"])
+
+
 def layer_table(name, frame):
     """Each layer's channels, heads, parts of qkv, and offset in tokens, in running order."""
     net = jax.eval_shape(partial(WindowUNet.preset, name=name), KEY)
     x = jax.ShapeDtypeStruct((64, 96, net.inputs), "f2")
     trace = jax.jit(lambda net, x: net(x, frame=frame)).trace(net, x)
     assert trace.out_info.shape == (64, 96, net.outputs)
-    plans = [
-        e.params["plan"] for e in trace.jaxpr.eqns if e.primitive.name == "jaxops_window_block"
-    ]
     rows = []
-    for o in (dict(plan.options) for plan in plans):
+    for o in window_options(trace.jaxpr):
         cell = 2 if o["low"] or o["merged"] else 1
         rows.append((o["channels"], o["heads"], o["parts"], *(cell * i for i in o["shift"])))
     return rows
