@@ -70,6 +70,7 @@ def test_nothing_to_read(tmp_path):
 def test_metadata_that_is_not_utf8(tmp_path):
     frames = np.random.default_rng(0).integers(256, size=(2, 8, 8, 3), dtype="u1")
     path = write_video(tmp_path / "clip.mp4", frames)
-    assert b"VideoHandler" in (data := path.read_bytes())
+    data = path.read_bytes()
+    assert b"VideoHandler" in data
     path.write_bytes(data.replace(b"VideoHandler", "VidéoHandler".encode("latin-1")))
     np.testing.assert_array_equal(list(read_frames(path)), frames)
