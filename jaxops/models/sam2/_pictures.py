@@ -3,7 +3,6 @@
 from typing import Any
 
 import numpy as np
-from scipy import ndimage
 
 from jaxops._core.extras import require
 from jaxops.models.sam2._prompt_encoder import BOX_LABELS, PADDING
@@ -164,6 +163,8 @@ def fill_holes(logits: np.ndarray, largest: int) -> np.ndarray:
     """Makes each patch of background of up to that many logits positive. Corners join patches."""
     if not largest:
         return logits
+    from scipy import ndimage  # Slow to import, and nothing else needs it.
+
     patches, _ = ndimage.label(logits <= 0, np.ones((3, 3)))
     is_hole = (patches > 0) & (np.bincount(patches.ravel())[patches] <= largest)
     return np.where(is_hole, np.float32(_FILLED_LOGIT), logits)
