@@ -2,8 +2,7 @@
 
 import jax
 
-from jaxops._core.library import target_name
-from jaxops._core.op import registered_ops
+from jaxops._core.library import LIBRARIES, target_name
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
@@ -11,6 +10,5 @@ def export_checks() -> list[jax.export.DisabledSafetyCheck]:
 
     The program then runs where the same version of jaxops has been imported.
     """
-    kernels = [*registered_ops()]
-    kernels += [f"{name}_backward" for name, op in registered_ops().items() if op.has_backward]
+    kernels = sorted({name for library in LIBRARIES.values() for name in library.kernels})
     return [jax.export.DisabledSafetyCheck.custom_call(target_name(name)) for name in kernels]

@@ -12,7 +12,7 @@ from jaxops._core.extras import require
 from jaxops._core.files import replacing
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
-_VERSION = "jaxops_format"
+VERSION_KEY = "jaxops_format"
 # By their names in safetensors.
 DTYPES = {
     "BOOL": "bool",
@@ -113,14 +113,19 @@ def write_tensors(path: Path, tensors: dict[str, Any], metadata: dict[str, str])
 
 def write_safetensors(path: Path, tensors: dict[str, Any], version: int, **metadata: Any) -> None:
     """In one of jaxops' own formats."""
-    text = {key: str(value) for key, value in {_VERSION: version, **metadata}.items()}
+    text = {key: str(value) for key, value in {VERSION_KEY: version, **metadata}.items()}
     write_tensors(path, tensors, text)
 
 
 def has_format(path: Path, metadata: dict[str, Any], version: int) -> bool:
     """Whether jaxops wrote the file. Raises if that was in another version of its format."""
-    if (found := metadata.get(_VERSION)) is not None and str(found) != str(version):
+    if (found := metadata.get(VERSION_KEY)) is not None and str(found) != str(version):
         raise ValueError(
             f"{path} has format version {found!r}, but this jaxops reads {version}. Upgrade jaxops."
         )
     return found is not None
+
+
+def cause_of(error: Exception) -> str:
+    """What went wrong in reading a file's contents, as part of a sentence."""
+    return f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")

@@ -80,6 +80,6 @@ def read(path: Path, kinds: Mapping[str, type]) -> Any:
         if tensors:
             raise ValueError(f"{next(iter(tensors))} is not expected")
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
+        cause = _files.cause_of(error)
         raise ValueError(f"{path} is damaged, or from a later release: {cause}.") from None
     return tree

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxops._core.extras import require
+from jaxops.checkpoint._files import VERSION_KEY
 
 FORMAT_VERSION = 1
 
@@ -18,7 +19,7 @@ class CocoWriter:
         self._rle = require("pycocotools.mask", "video")
         self._file, self._images, self._count = path.open("w", encoding="ascii"), list[str](), 0
         head = {
-            "info": {"jaxops_format": FORMAT_VERSION},
+            "info": {VERSION_KEY: FORMAT_VERSION},
             "categories": [{"id": i, "name": name} for i, name in enumerate(names, 1)],
         }
         self._file.write(json.dumps(head)[:-1] + ',\n"annotations": [')

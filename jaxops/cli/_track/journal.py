@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from jaxops._core.files import replacing
-from jaxops.checkpoint._files import has_format
+from jaxops.checkpoint._files import VERSION_KEY, cause_of, has_format
 from jaxops.models import Sam2, Tracker
 
 FORMAT_VERSION = 1
@@ -37,7 +37,7 @@ class Journal:
     """A line for each finished frame, and the tracker as it was after one of them."""
 
     def __init__(self, folder: Path, job: dict[str, Any], must_match: bool) -> None:
-        self.folder, self._job = folder, {"jaxops_format": FORMAT_VERSION, **job}
+        self.folder, self._job = folder, {VERSION_KEY: FORMAT_VERSION, **job}
         self._lines, self._saved = folder / "frames.jsonl", folder / "tracker.safetensors"
         self._resumes = self._saved.exists() and self._is_same_job(must_match)
         self._offset, self._due = 0, time.monotonic() + _SECONDS_AT_RISK
@@ -70,7 +70,7 @@ class Journal:
         try:
             tracker = sam.load_tracker(self._saved)
         except ValueError as error:
-            raise self._fault(str(error).rstrip(".")) from None
+            raise self._fault(cause_of(error)) from None
         self.resumed_at = tracker.index
         return tracker
 

@@ -100,5 +100,4 @@ def read(path: Path, sam: "Sam2") -> Progress:
             {name: _state(sam, settings.size, i, tensors) for i, name in enumerate(saved["names"])},
         )
     except (KeyError, TypeError, ValueError) as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")
-        raise ValueError(f"{path} is damaged: {cause}.") from None
+        raise ValueError(f"{path} is damaged: {_files.cause_of(error)}.") from None
