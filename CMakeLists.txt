@@ -44,8 +44,9 @@ install(TARGETS _jaxops_cpu LIBRARY DESTINATION .)
 
 # Every kernel is compiled once per instruction set, into a namespace of that name.
 file(GLOB kernel_sources CONFIGURE_DEPENDS ffi/ops/*/cpu*.cc)
+list(APPEND kernel_sources ffi/cpu/gemm.cc ffi/cpu/rows.cc ffi/cpu/sums.cc)
 function(add_variant name)
-  add_library(${name} OBJECT ffi/cpu/gemm.cc ffi/cpu/rows.cc ${kernel_sources})
+  add_library(${name} OBJECT ${kernel_sources})
   target_compile_definitions(${name} PRIVATE JAXOPS_VARIANT=${name})
   target_compile_options(${name} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
   target_link_libraries(${name} PRIVATE settings)

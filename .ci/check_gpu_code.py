@@ -36,9 +36,10 @@ PRODUCTS = {
     "gfx1201": WMMA | {"E4M3": "v_wmma_f32_16x16x16_fp8_fp8"},
 }
 MULTIPLIERS = ("Gemm", "AttentionKernel", "MlpKernel", "FusedSampleKernel", "CheckKernel")
-MULTIPLIERS += ("NeighborhoodKernel",)
+MULTIPLIERS += ("NeighborhoodKernel", "AttentionGradientKernel", "WindowGradientKernel")
 UNSTAGED = ("WindowKernel",)  # It multiplies weights from where they lie.
-BYTES = ("AttentionKernel", "CheckKernel", "WindowKernel", "ToFp8Body")  # Masks and FP8.
+# Masks, flags and FP8.
+BYTES = ("Attention", "CheckKernel", "WindowKernel", "WindowGradientKernel", "ToFp8Body")
 # These have no use for 16-byte accesses, or only for loads.
 NARROW = ("CheckKernel", "SortKernel", "CornerSortKernel", "JoinKernel")
 LOADING = ("PointKernel", "RunKernel")

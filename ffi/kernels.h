@@ -25,16 +25,20 @@
   X(adaptive_avg_pool, AdaptiveAvgPool)                           \
   X(add, Add)                                                     \
   X(attention, Attention)                                         \
+  X(attention_backward, AttentionBackward)                        \
   X(conv2d, Conv2d)                                               \
+  X(conv2d_backward, Conv2dBackward)                              \
   X(deformable_attention, DeformableAttention)                    \
   X(deformable_attention_backward, DeformableAttentionBackward)   \
   X(fp8_exponential, Fp8Exponential)                              \
   X(fused_deformable_attention, FusedDeformableAttention)         \
   X(layer_norm, LayerNorm)                                        \
+  X(layer_norm_backward, LayerNormBackward)                       \
   X(linear, Linear)                                               \
   X(linear_backward, LinearBackward)                              \
   X(max_pool2, MaxPool2)                                          \
   X(mlp, Mlp)                                                     \
+  X(mlp_backward, MlpBackward)                                    \
   X(neighborhood_sample, NeighborhoodSample)                      \
   X(neighborhood_sample_backward, NeighborhoodSampleBackward)     \
   X(neighborhood_upsample, NeighborhoodUpsample)                  \
@@ -50,6 +54,7 @@
   X(upsample_add, UpsampleAdd)                                    \
   X(window_attention, WindowAttention)                            \
   X(window_block, WindowBlock)                                    \
+  X(window_block_backward, WindowBlockBackward)                   \
   X(window_partition, WindowPartition)                            \
   X(window_unpartition, WindowUnpartition)
 
@@ -60,7 +65,7 @@ namespace nb = nanobind;
 
 // Must equal `INTERFACE_VERSION` in jaxops/_core/library.py. Raise both when a kernel's operands
 // or attributes change, so that a checkout never runs on an older build.
-constexpr int kInterfaceVersion = 4;
+constexpr int kInterfaceVersion = 5;
 
 #define JAXOPS_NAME(name, Op) inline constexpr char k##Op##Name[] = #name;
 JAXOPS_KERNELS(JAXOPS_NAME)

@@ -53,12 +53,18 @@ Upcoming first_block(Right b, Index columns, Index depth) {
 
 }  // namespace
 
-void multiply_panel(Left a, const float* panel, Index rows, Index columns, Index depth, Tile out,
+void multiply_tiles(Left a, Tile b, Index rows, Index columns, Index depth, Tile out,
                     bool accumulate, Upcoming& upcoming) {
-  for (Index row = 0; row < rows; row += kTileRows) {
-    upcoming.fetch(1);
-    multiply_tile(a.from(row, 0), panel, kTileColumns, rows - row, columns, depth, out.from(row, 0),
-                  accumulate ? Mode::kAdd : Mode::kOverwrite);
+  // A last strip of a row or two would wait on its own multiply-adds, so the last two share.
+  const Index last =
+      rows > kTileRows && rows % kTileRows ? rows / kTileRows * kTileRows - kTileRows : rows;
+  for (Index j = 0; j < columns; j += kTileColumns) {
+    for (Index row = 0, height; row < rows; row += height) {
+      height = row == last ? (rows - row + 1) / 2 : min(kTileRows, rows - row);
+      upcoming.fetch(1);
+      multiply_tile(a.from(row, 0), b.data + j, b.stride, height, columns - j, depth,
+                    out.from(row, j), accumulate ? Mode::kAdd : Mode::kOverwrite);
+    }
   }
 }
 

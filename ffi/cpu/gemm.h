@@ -54,6 +54,14 @@ JAXOPS_INLINE Tile take_tile(Index rows, Index columns, Scratch& scratch) {
   return {scratch.take(rows * tile_stride(columns)), tile_stride(columns)};
 }
 
+// Several tiles of one size, from one block of scratch.
+template <int N>
+JAXOPS_INLINE void take_tiles(Tile* const (&tiles)[N], Index rows, Index columns,
+                              Scratch& scratch) {
+  const Tile all = take_tile(N * rows, columns, scratch);
+  for (int i = 0; i < N; ++i) *tiles[i] = all.from(i * rows, 0);
+}
+
 // How many columns of a right operand `depth` deep make one block.
 JAXOPS_INLINE Index block_columns(Index depth) {
   return kBlockFloats / min(max(padded(depth), 96), kBlockDepth) / kTileColumns * kTileColumns;
@@ -73,10 +81,25 @@ struct Upcoming {
   }
 };
 
-// out (+)= a[rows, depth] * panel[depth, columns], for one panel that is already packed: its rows
-// are kTileColumns apart, and `columns` is at most that.
-void multiply_panel(Left a, const float* panel, Index rows, Index columns, Index depth, Tile out,
+// out (+)= a[rows, depth] * b[depth, columns], for a `b` that is in cache and so is read in place,
+// such as a packed panel.
+void multiply_tiles(Left a, Tile b, Index rows, Index columns, Index depth, Tile out,
                     bool accumulate, Upcoming& upcoming);
+
+JAXOPS_INLINE void multiply_tiles(Left a, Tile b, Index rows, Index columns, Index depth, Tile out,
+                                  bool accumulate = false) {
+  Upcoming none{};
+  multiply_tiles(a, b, rows, columns, depth, out, accumulate, none);
+}
+
+// Makes `to` the transpose of `from`, in whole squares of kLanes.
+JAXOPS_INLINE void transpose_tile(Tile from, Index rows, Index columns, Tile to) {
+  for (Index i = 0; i < rows; i += kLanes) {
+    for (Index j = 0; j < columns; j += kLanes) {
+      transpose(from[i] + j, from.stride, to[j] + i, to.stride);
+    }
+  }
+}
 
 // Packs columns [0, columns) of a `depth`-row panel from their transpose: `row(j)` is column j, as
 // a Pointer to `depth` elements. `panel` needs padded(depth) rows; `spare`, kLanes padded rows.

@@ -78,18 +78,31 @@ JAXOPS_INLINE void activate(Vec (&x)[N]) {
   }
 }
 
-// The derivative of `activate`.
-JAXOPS_INLINE Vec slope(Activation activation, Vec x) {
-  if (activation == Activation::kGelu) {
-    const Vec size[] = {tail_argument(x)};
-    Vec tail[1];
+// The same, which also gives its derivatives.
+template <Activation kActivation, int N>
+JAXOPS_INLINE void activate(Vec (&x)[N], Vec (&slopes)[N]) {
+  if constexpr (kActivation == Activation::kGelu) {
+    Vec size[N], tail[N], density[N];
+    JAXOPS_EACH(i, N) size[i] = tail_argument(x[i]);
+    // log2 of exp(-x^2 / 2) / sqrt(2 pi).
+    JAXOPS_EACH(i, N) density[i] = size[i] * size[i] * -0.721347520f - 1.32574806f;
     normal_tail(size, tail);
-    const Vec below = tail[0] - size[0] * 0.39894228f * exp_negative(size[0] * size[0] * -0.5f);
-    return x < 0.0f ? below : 1.0f - below;
+    power_of_two(density);
+    JAXOPS_EACH(i, N) {
+      const Vec below = tail[i] - size[i] * density[i];
+      slopes[i] = x[i] < 0.0f ? below : 1.0f - below;
+      x[i] = larger(Vec{}, x[i]) - size[i] * tail[i];
+    }
+    return;
   }
-  if (activation == Activation::kRelu) return x > 0.0f ? splat(1.0f) : Vec{};
-  if (activation == Activation::kSilu) return sigmoid(x) * (1.0f + x * sigmoid(-x));
-  return splat(1.0f);
+  JAXOPS_EACH(i, N) {
+    slopes[i] = splat(1.0f);
+    if constexpr (kActivation == Activation::kRelu) slopes[i] = x[i] > 0.0f ? slopes[i] : Vec{};
+    if constexpr (kActivation == Activation::kSilu) {
+      slopes[i] = sigmoid(x[i]) * (1.0f + x[i] * sigmoid(-x[i]));
+    }
+  }
+  activate<kActivation>(x);
 }
 
 }  // namespace jaxops::JAXOPS_VARIANT

@@ -160,13 +160,4 @@ JAXOPS_INLINE void gather_columns(const Row& row, Index columns, Index width, Ti
   }
 }
 
-// Makes row j of `to` column j of `from`. Both are padded in rows and columns.
-JAXOPS_INLINE void columns_to_rows(Tile from, Index width, Index columns, Tile to) {
-  for (Index j = 0; j < columns; j += kLanes) {
-    for (Index k = 0; k < width; k += kLanes) {
-      transpose(from[k] + j, from.stride, to[j] + k, to.stride);
-    }
-  }
-}
-
 }  // namespace jaxops::JAXOPS_VARIANT

@@ -77,6 +77,26 @@ void finish_each(Tile values, Index rows, Index n, const float* bias, Rows resid
   }
 }
 
+// A slope and its value are two chains already, so half as many vectors are in flight.
+template <Activation kActivation, int N = kInterleave / 2>
+JAXOPS_INLINE void activate_row(float* row, Index n, const float* bias, float* slopes,
+                                Index i = 0) {
+  for (; i + (N - 1) * kLanes < n; i += N * kLanes) {
+    Vec x[N], slope[N];
+    JAXOPS_EACH(v, N)
+      x[v] = load(row + i + v * kLanes) + (bias ? load(bias + i + v * kLanes) : Vec{});
+    activate<kActivation>(x, slope);
+    JAXOPS_EACH(v, N) store(row + i + v * kLanes, x[v]);
+    JAXOPS_EACH(v, N) store(slopes + i + v * kLanes, slope[v]);
+  }
+  if constexpr (N > 1) activate_row<kActivation, 1>(row, n, bias, slopes, i);
+}
+
+template <Activation kActivation>
+void activate_each(Tile values, Index rows, Index n, const float* bias, Tile slopes) {
+  for (Index r = 0; r < rows; ++r) activate_row<kActivation>(values[r], n, bias, slopes[r]);
+}
+
 }  // namespace
 
 void copy(Pointer from, Index n, Pointer to) {
@@ -139,6 +159,26 @@ void Norm::apply(Pointer x, float* out) const {
   if (!scale_) return static_cast<void>(load_row(x, n_, out));
   standardize(x, out);
   affine(out, out);
+}
+
+// (g - mean(g) - standard * mean(g * standard)) / deviation, where g = d_out * scale.
+void Norm::gradient(const float* d_out, const float* standard, float inverse, float* d_x) const {
+  const Index n = n_;
+  multiply_rows(d_out, scale_, n, d_x);  // Rounded, so that it cancels its own mean exactly.
+  auto g = [&](Index i) { return load(d_x + i); };
+  const float mean = sum_row(n, g) / n;
+  const float along = sum_row(n, [&](Index i) { return g(i) * load(standard + i); }) / n;
+  for (Index i = 0; i < n; i += kLanes) {
+    store(d_x + i, (g(i) - mean - load(standard + i) * along) * inverse);
+  }
+}
+
+void activate_rows(Tile values, Index rows, Index n, const float* bias, Activation activation,
+                   Tile slopes) {
+  static constexpr decltype(&activate_each<Activation::kNone>) kByActivation[] = {
+      activate_each<Activation::kNone>, activate_each<Activation::kGelu>,
+      activate_each<Activation::kRelu>, activate_each<Activation::kSilu>};
+  kByActivation[static_cast<int>(activation)](values, rows, n, bias, slopes);
 }
 
 void finish_rows(Tile values, Index rows, Index n, const float* bias, Activation activation,

@@ -106,6 +106,8 @@ class Norm {
   void affine(const float* row, float* out) const;
   // Both steps, or a plain copy if the norm is off.
   void apply(Pointer x, float* out) const;
+  // Writes the gradient of `x`, from that of the result and from what `standardize` gave.
+  void gradient(const float* d_out, const float* standard, float inverse, float* d_x) const;
 
  private:
   const float *scale_ = nullptr, *bias_ = nullptr;
@@ -124,6 +126,20 @@ JAXOPS_INLINE void activate_rows(Tile values, Index rows, Index n, const float* 
                                  Activation activation) {
   finish_rows(values, rows, padded(n), bias, activation, {},
               {pointer_to(values.data), values.stride}, nullptr);
+}
+
+// The same, which also writes the activation's derivatives to `slopes`.
+void activate_rows(Tile values, Index rows, Index n, const float* bias, Activation activation,
+                   Tile slopes);
+
+// out = a * b, for padded rows.
+JAXOPS_INLINE void multiply_rows(const float* a, const float* b, Index n, float* out) {
+  for (Index i = 0; i < n; i += kLanes) store(out + i, load(a + i) * load(b + i));
+}
+
+// sums += terms, for padded rows.
+JAXOPS_INLINE void add_row(const float* terms, Index n, float* sums) {
+  for (Index i = 0; i < n; i += kLanes) store(sums + i, load(sums + i) + load(terms + i));
 }
 
 }  // namespace jaxops::JAXOPS_VARIANT

@@ -10,4 +10,7 @@ namespace jaxops::gpu {
 using HeadWidths = std::integer_sequence<int, 32, 64, 96, 128, 256>;
 using MlpWidths = std::integer_sequence<int, 64, 96, 192>;
 
+// Attention's gradient takes a wider head in pieces.
+using GradientWidths = std::integer_sequence<int, 64, 128>;
+
 }  // namespace jaxops::gpu

@@ -77,6 +77,8 @@ class Row {
     }
   }
 
+  JAXOPS_DEVICE bool is_empty() const { return width_ == 0; }
+
   JAXOPS_DEVICE float mean_of(float part) const {
     return team.sum(part) * fast_reciprocal(static_cast<float>(width_));
   }

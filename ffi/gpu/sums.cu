@@ -4,7 +4,7 @@ namespace jaxops::gpu {
 namespace {
 
 constexpr Index kEnoughBlocks = 512;
-constexpr Index kLeastRows = 256;  // Of a part; `_linear_workspace` has the same.
+constexpr Index kLeastRows = 256;  // Of a part; `partial_sum_floats` in jaxops/ops has the same.
 constexpr int kSumThreads = 256;
 constexpr int kLanes = 4;  // The columns of one thread.
 

@@ -25,28 +25,29 @@ def lower(
     platform = platform or "/".join(ctx.platforms or ctx.module_context.platforms)
     kind = library.LIBRARIES[platform].kind if platform in library.LIBRARIES else ""
     preference = plan.preference(kind, ctx.avals_in)
-    if (
+    instead = preference.instead if preference and plan.role != "tangent" else None
+    placement = Placement(ctx.avals_in, plan.rank)
+    is_plain = (
         plan.role == "tangent"
         or preference
         or not library.has_kernel(kernel, platform, required=plan.strict)
         # XLA may refuse to record a call that launches nothing.
         or (kind == "gpu" and not any(aval.size for aval in ctx.avals_out))
-    ):
-        if plan.role == "forward":
-            # An op with a `factor_dtype` rounds its own factors.
-            on_gpu = kind == "gpu" and not plan.op.factor_dtype
-            plan = replace(plan, on_gpu=on_gpu, instead=preference.instead if preference else None)
-        return mlir.lower_fun(plan.reference)(ctx, *values)
-
-    placement = Placement(ctx.avals_in, plan.rank)
-    if placement.mesh.explicit_axes:
+    )
+    if placement.mesh.explicit_axes and (instead or not is_plain):
         return mlir.lower_fun(partial(_on_each_shard, primitive, plan, placement))(ctx, *values)
+    if is_plain:
+        # An op with a `factor_dtype` rounds its own factors.
+        on_gpu = kind == "gpu" and plan.role == "forward" and not plan.op.factor_dtype
+        return mlir.lower_fun(replace(plan, on_gpu=on_gpu, instead=instead).reference)(ctx, *values)
     if kind == "gpu" and not plan.on_gpu:
         return mlir.lower_fun(partial(_with_gpu_buffers, primitive, plan))(ctx, *values)
 
-    results = [plan.names[i] for i in plan.wrt] if backward else [o.name for o in plan.outputs]
+    results = [plan.names[i] for i in plan.wrt] if backward else [o.name for o in plan.made]
     attributes = {
-        "operands": ",".join(plan.names + ("cotangent",) * backward),
+        "operands": ",".join(
+            [*plan.names, *(o.name for o in plan.kept), *["cotangent"] * backward]
+        ),
         "results": ",".join(results + ["workspace"] * bool(plan.workspace)),
         **{name: _attribute(value) for name, value in plan.options},
     }

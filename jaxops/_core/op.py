@@ -10,8 +10,8 @@ import numpy as np
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
 
-from jaxops._core import primitives
-from jaxops._core.placement import align
+from jaxops._core import primitives, splitting
+from jaxops._core.placement import align, with_whole_items
 from jaxops._core.plan import Composition, Declaration, Output, Plan, Preference, substitute
 from jaxops._core.selection import Implementation, default_implementation, resolve
 from jaxops._core.signature import FLOAT_NAMES, Spec, describe, match
@@ -35,11 +35,14 @@ def define_op(
     result_dtypes: Callable[..., Mapping[str, Any]] | None = None,
     same_dtype: tuple[str, ...] = (),
     has_backward: bool = False,
+    saved: Mapping[str, str] | None = None,
+    backward_limits: Mapping[str, Preference] | None = None,
     prefer_reference: Mapping[str, Preference] | None = None,
     factors: tuple[str, ...] = (),
     factor_dtype: Callable[..., Any] | None = None,
     gpu_workspace: Callable[..., int] | None = None,
     composition: Composition | None = None,
+    splits: str | None = None,
 ) -> Callable[..., Any]:
     """Declares an op, and returns `call(*arrays, implementation, **options)`.
 
@@ -57,13 +60,18 @@ def define_op(
         output that this call makes, by name.
       same_dtype: Inputs that must have one dtype.
       has_backward: Whether a kernel `<name>_backward` gives the gradients.
+      saved: The axes of f32 arrays that the forward kernel leaves for that one, which then takes
+        the output too.
+      backward_limits: What that kernel does not take on a "cpu" or "gpu", even as "native".
       prefer_reference: Why the default on a "cpu" or "gpu" is the reference, and not the kernel.
       factors: Inputs that a GPU rounds to the first one's dtype, for its matrix cores. Where the
         default there is the reference, that gets them so too, and should use `in_dtype_of_weight`.
-      factor_dtype: Chooses another dtype for those, from the inputs' types and the options.
+      factor_dtype: Chooses another dtype for those. It takes what `gpu_workspace` does.
       gpu_workspace: The floats per item that a GPU kernel needs besides its results. It takes the
         role, "forward" or "backward", and then the inputs' types and the options by name.
       composition: The op as smaller ones, for its derivatives and past its kernel's limits.
+      splits: An axis of the output, and of some inputs, whose parts are independent. Devices may
+        then share it out as they do the batch.
 
     Options are static ints, tuples of them, bools and floats, and reach the kernel as attributes.
     """
@@ -82,23 +90,33 @@ def define_op(
         result_dtypes,
         same_dtype,
         has_backward,
+        {key: Spec.parse(text) for key, text in (saved or {}).items()},
+        backward_limits or {},
         prefer_reference or {},
         factors,
         factor_dtype,
         gpu_workspace,
         composition,
+        splits,
     )
 
     # Compiled, so that an eager call neither repeats the checks nor copies weights to reshape them.
-    def apply(arrays: tuple, options: tuple, implementation: Implementation) -> Any:
-        return _apply(op, dict(zip(specs, arrays, strict=True)), options, implementation)
+    def apply(
+        arrays: tuple, options: tuple, implementation: Implementation, may_split: bool
+    ) -> Any:
+        run = partial(_apply, op, options, implementation)
+        if not (splits and may_split):
+            return run(*arrays)
+        _plan(op, _by_name(op, arrays), options, False)  # So that errors quote the caller's shapes.
+        is_plain = implementation == "reference"
+        return splitting.split(run, arrays, [*specs.values()], op.outputs["out"], splits, is_plain)
 
     apply.__name__ = name
-    compiled = jax.jit(apply, static_argnums=(1, 2), inline=True)
+    compiled = jax.jit(apply, static_argnums=(1, 2, 3), inline=True)
 
     def call(*arrays: Any, implementation: Implementation, **options: Any) -> Any:
         checked = tuple(map(partial(_as_operand, op), specs, arrays))
-        return compiled(checked, tuple(options.items()), resolve(implementation))
+        return compiled(checked, tuple(options.items()), resolve(implementation), splitting.is_on())
 
     return call
 
@@ -144,14 +162,17 @@ def _plan(op: Declaration, arrays: Mapping[str, Any], options: tuple, strict: bo
         Output(name, op.outputs[name].shape(sizes), jnp.dtype(dtype))
         for name, dtype in dtypes.items()
     )
+    saved = tuple(Output(name, x.shape(sizes), jnp.dtype("f4")) for name, x in op.saved.items())
     precision = jax.config.jax_default_matmul_precision  # type: ignore[attr-defined]
-    return Plan(op, tuple(arrays), options, outputs, len(batch), strict, precision)
+    return Plan(op, tuple(arrays), options, outputs, saved, len(batch), strict, precision)
 
 
-def _apply(
-    op: Declaration, given: Mapping[str, Any], options: tuple, implementation: Implementation
-) -> Any:
-    arrays = {name: x for name, x in given.items() if x is not None}
+def _by_name(op: Declaration, given: tuple) -> dict[str, Any]:
+    return {name: x for name, x in zip(op.inputs, given, strict=True) if x is not None}
+
+
+def _apply(op: Declaration, options: tuple, implementation: Implementation, *given: Any) -> Any:
+    arrays = _by_name(op, given)
     plan = _plan(op, arrays, options, implementation == "native")
     doubles = [name for name, x in arrays.items() if x.dtype == jnp.float64]
     if doubles and plan.strict:
@@ -175,19 +196,27 @@ def _apply(
         return results[0] if len(results) == 1 else tuple(results)
 
     if is_plain or op.composition is None:
-        return whole(*given.values())
+        return whole(*given)
 
     def in_parts(*values: Array | None) -> Array:
         assert op.composition
+        ranks = (len(spec.axes) for spec in op.inputs.values())
+        items = [
+            x if x is None else with_whole_items(x, n) for x, n in zip(values, ranks, strict=True)
+        ]
         # A derivative may be traced later, outside the caller's contexts.
-        with jax.default_matmul_precision(plan.precision), default_implementation(implementation):
-            return op.composition.function(*values, **dict(options))
+        with (
+            jax.default_matmul_precision(plan.precision),
+            default_implementation(implementation),
+            splitting.suspended(),
+        ):
+            return op.composition.function(*items, **dict(options))
 
     if op.composition.beyond_kernel(**arrays, **dict(options)):
-        return in_parts(*given.values())
+        return in_parts(*given)
     fused = jax.custom_jvp(whole)
     fused.defjvp(partial(_jvp_of_moving, in_parts), symbolic_zeros=True)
-    return fused(*given.values())
+    return fused(*given)
 
 
 def _jvp_of_moving(function: Callable, primals: tuple, tangents: tuple) -> tuple:

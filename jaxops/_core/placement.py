@@ -10,7 +10,8 @@ from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 from jaxops._core.signature import Shape
 
 
-def _names(entry: Any) -> set:
+def axis_names(entry: Any) -> set:
+    """The mesh axes in one entry of a `PartitionSpec`."""
     return set(entry) if isinstance(entry, tuple) else {entry} - {None}
 
 
@@ -24,9 +25,9 @@ class Placement:
         taken: set = set()
         for axis in range(rank):
             offers = (a.sharding.spec[axis] for a in avals if a.shape[axis] != 1)
-            entry = next((e for e in offers if e and not _names(e) & taken), None)
+            entry = next((e for e in offers if e and not axis_names(e) & taken), None)
             self.entries.append(entry)
-            taken |= _names(entry)
+            taken |= axis_names(entry)
 
     def spec(self, shape: Shape) -> PartitionSpec:
         batch = [None if size == 1 else e for e, size in zip(self.entries, shape, strict=False)]
@@ -43,7 +44,7 @@ class Placement:
 
     def axes_along(self, chosen: Sequence[bool]) -> tuple:
         """The mesh axes that split the chosen batch axes."""
-        used = set().union(*(_names(e) for e, c in zip(self.entries, chosen, strict=True) if c))
+        used = set().union(*(axis_names(e) for e, c in zip(self.entries, chosen, strict=True) if c))
         return tuple(name for name in self.mesh.axis_names if name in used)
 
 
@@ -64,6 +65,22 @@ def align(operands: Sequence[Array], rank: int) -> list[Array]:
             x = lax.pcast(x, tuple(sorted(missing, key=str)), to="varying")
         aligned.append(x)
     return aligned
+
+
+def with_whole_items(x: Array, rank: int) -> Array:
+    """`x`, with its last `rank` axes whole on every device."""
+    sharding = jax.typeof(x).sharding
+    if not any(sharding.spec[-rank:]):
+        return x
+    return jax.reshard(x, sharding.update(spec=PartitionSpec(*sharding.spec[:-rank])))
+
+
+def reshape_items(x: Array, rank: int, shape: Shape) -> Array:
+    """Gives the axes after the first `rank` a new shape. JAX cannot infer every such sharding."""
+    sharding = jax.typeof(x).sharding
+    kept = sharding.update(spec=PartitionSpec(*sharding.spec[:rank]))
+    explicit = kept if sharding.mesh.explicit_axes else None
+    return lax.reshape(x, (*x.shape[:rank], *shape), out_sharding=explicit)
 
 
 def expand(x: Array, shape: Shape, like: Sequence[Array], rank: int) -> Array:

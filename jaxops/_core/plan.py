@@ -14,7 +14,9 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxops._core import splitting
 from jaxops._core.placement import Placement, expand
+from jaxops._core.selection import default_implementation
 from jaxops._core.signature import Shape, Spec
 
 
@@ -30,6 +32,9 @@ class Preference:
     when: Callable[..., bool] | None = None
     instead: Callable[..., Any] | None = None
 
+    def holds(self, arguments: Mapping[str, Any]) -> bool:
+        return self.when is None or self.when(**arguments)
+
 
 @dataclass(frozen=True)
 class Composition:
@@ -40,7 +45,7 @@ class Composition:
     """
 
     function: Callable[..., Array]
-    beyond_kernel: Callable[..., bool]
+    beyond_kernel: Callable[..., bool] = lambda **_: False
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,11 +62,14 @@ class Declaration:
     result_dtypes: Callable[..., Mapping[str, Any]] | None
     same_dtype: tuple[str, ...]
     has_backward: bool
+    saved: Mapping[str, Spec]
+    backward_limits: Mapping[str, Preference]
     prefer_reference: Mapping[str, Preference]
     factors: tuple[str, ...]
     factor_dtype: Callable[..., Any] | None
     gpu_workspace: Callable[..., int] | None
     composition: Composition | None
+    splits: str | None
 
 
 @dataclass(frozen=True)
@@ -77,9 +85,11 @@ class Plan:
 
     Attributes:
       role: "forward" takes the inputs. "tangent" takes them and tangents for `wrt`, and is linear
-        in those. "backward" takes the inputs and a cotangent, and gives gradients for `wrt`.
+        in those. "backward" takes the inputs and cotangents, and gives gradients for `wrt`. For
+        both, what is `kept` follows the inputs.
       names: The inputs that are present.
       outputs: The outputs that are made.
+      saved: What the forward kernel can leave for the backward one. It does so if `saves`.
       rank: The number of batch axes; the first `mapped` of them come from `vmap`.
       strict: Whether a missing kernel is an error.
       precision: JAX's matmul precision where the op was called. Lowering happens elsewhere.
@@ -94,10 +104,12 @@ class Plan:
     names: tuple[str, ...]
     options: tuple[tuple[str, Any], ...]
     outputs: tuple[Output, ...]
+    saved: tuple[Output, ...]
     rank: int
     strict: bool
     precision: str | None
     role: Literal["forward", "tangent", "backward"] = "forward"
+    saves: bool = False
     mapped: int = 0
     wrt: tuple[int, ...] = ()
     summed: tuple[tuple[bool, ...], ...] = ()
@@ -109,6 +121,21 @@ class Plan:
         words = [*self.names, *(f"{key}={value}" for key, value in self.options)]
         return f"({', '.join(words + [f'd_{self.names[i]}' for i in self.wrt])})"
 
+    @property
+    def made(self) -> tuple[Output, ...]:
+        """The results of "forward" or "tangent"."""
+        return self.outputs + self.saved * self.saves
+
+    @property
+    def kept(self) -> tuple[Output, ...]:
+        """The forward results that this takes. Only kernels read them, so they have no tangents."""
+        return self.outputs + self.saved if self.saved and self.role != "forward" else ()
+
+    @property
+    def first_linear(self) -> int:
+        """Where the tangents or cotangents start among the operands."""
+        return len(self.names) + len(self.kept)
+
     def is_weight(self, index: int) -> bool:
         return self.op.inputs[self.names[index]].is_weight
 
@@ -117,16 +144,17 @@ class Plan:
         return dict(zip(self.names, operands, strict=False)) | dict(self.options)
 
     def preference(self, kind: str, operands: Sequence[Any]) -> Preference | None:
-        """The one that holds for this call on a "cpu" or "gpu", if any does."""
-        preference = None if self.strict else self.op.prefer_reference.get(kind)
-        if preference and preference.when and not preference.when(**self.arguments(operands)):
-            return None
-        return preference
+        """The preference or limit that holds for this call on a "cpu" or "gpu", if any does."""
+        candidates = (
+            None if self.strict else self.op.prefer_reference.get(kind),
+            self.op.backward_limits.get(kind) if self.role == "backward" else None,
+        )
+        return next((p for p in candidates if p and p.holds(self.arguments(operands))), None)
 
     def narrowed(self, operands: Sequence[Array]) -> list[Array]:
         """The operands, with the op's `factors` in the dtype that a GPU multiplies."""
         choose = self.op.factor_dtype
-        dtype = choose(**self.arguments(operands)) if choose else operands[0].dtype
+        dtype = choose(self.role, **self.arguments(operands)) if choose else operands[0].dtype
         pairs = zip_longest(self.names, operands)
         return [x.astype(dtype) if name in self.op.factors else x for name, x in pairs]
 
@@ -137,16 +165,30 @@ class Plan:
         batch = self.batch(operands)
         workspace = [jax.ShapeDtypeStruct((*batch, self.workspace), "f4")] * bool(self.workspace)
         if self.role != "backward":
-            outputs = [jax.ShapeDtypeStruct(batch + o.item_shape, o.dtype) for o in self.outputs]
+            outputs = [jax.ShapeDtypeStruct(batch + o.item_shape, o.dtype) for o in self.made]
             return outputs + workspace
         return [
             jax.ShapeDtypeStruct(
                 tuple(1 if s else size for s, size in zip(summed, batch, strict=True))
-                + operands[i].shape[self.rank :],
+                + self._gradient_shape(i, operands),
                 jnp.float32 if self.is_weight(i) else operands[i].dtype,
             )
             for i, summed in zip(self.wrt, self.summed, strict=True)
         ] + workspace
+
+    def _gradient_shape(self, index: int, operands: Sequence[Any]) -> Shape:
+        """A kernel's tasks divide the axis that `splits`, so they cannot sum over it."""
+        first = self.op.inputs[self.names[0]].axes
+        return tuple(
+            operands[0].shape[self.rank + first.index(axis[1:])]
+            if axis == f"#{self.op.splits}"
+            else size
+            for axis, size in zip(
+                self.op.inputs[self.names[index]].axes,
+                operands[index].shape[self.rank :],
+                strict=True,
+            )
+        )
 
     def reference(self, *operands: Array) -> list[Array]:
         """What the primitive computes, in plain JAX."""
@@ -155,29 +197,32 @@ class Plan:
 
     def _reference(self, operands: Sequence[Array]) -> list[Array]:
         count = len(self.names)
-        inputs = operands[:count]
+        inputs, linear = operands[:count], operands[self.first_linear :]
         if self.role == "forward":
             return _over_batch(self._item, self.rank, inputs)
+
+        def over_all(function: Callable, xs: Sequence[Array]) -> list[Array]:
+            """The outputs, over the batch of all the operands."""
+            pairs = zip(_over_batch(function, self.rank, xs), self.outputs, strict=True)
+            return [whole(x, output) for x, output in pairs]
+
+        def whole(x: Array, output: Output) -> Array:
+            return expand(x, self.batch(operands) + output.item_shape, operands, self.rank)
+
         if self.role == "tangent":
 
             def tangent(*xs: Array) -> list[Array]:
                 primals = tuple(xs[i] for i in self.wrt)
                 return jax.jvp(substitute(self._item, xs[:count], self.wrt), primals, xs[count:])[1]
 
-            return _over_batch(tangent, self.rank, operands)
-
-        shape = self.batch(operands) + self.outputs[0].item_shape
-        cotangent = expand(operands[count], shape, operands, self.rank)
-
-        def forward(*xs: Array) -> Array:
-            (out,) = _over_batch(self._item, self.rank, xs)
-            return expand(out, cotangent.shape, operands, self.rank)
+            return over_all(tangent, [*inputs, *linear])
 
         primals = [
             expand(inputs[i].astype(result.dtype), result.shape, operands, self.rank)
             for i, result in zip(self.wrt, self.results(operands), strict=True)
         ]
-        return list(jax.vjp(substitute(forward, inputs, self.wrt), *primals)[1](cotangent))
+        forward = substitute(lambda *xs: over_all(self._item, xs), inputs, self.wrt)
+        return list(jax.vjp(forward, *primals)[1](list(map(whole, linear, self.outputs))))
 
     def _item(self, *inputs: Array) -> list[Array]:
         wide = jnp.float64 if any(x.dtype == jnp.float64 for x in inputs) else jnp.float32
@@ -187,9 +232,12 @@ class Plan:
             stays = self.instead or (self.on_gpu and name in self.op.factors)
             is_float = jnp.issubdtype(x.dtype, jnp.floating)
             arguments[name] = x.astype(wide) if is_float and not stays else x
-        results = (self.instead or self.op.reference)(**arguments, **dict(self.options))
+        with default_implementation("native" if self.strict else None), splitting.suspended():
+            results = (self.instead or self.op.reference)(**arguments, **dict(self.options))
         pairs = zip(jax.tree.leaves(results), self.outputs, strict=True)
-        return [x.astype(output.dtype) for x, output in pairs]
+        # Where the forward kernel is not used, neither is the backward one.
+        unread = [jnp.full(o.item_shape, jnp.nan, o.dtype) for o in self.saved * self.saves]
+        return [x.astype(output.dtype) for x, output in pairs] + unread
 
 
 def substitute(function: Callable, arguments: Sequence, positions: Sequence[int]) -> Callable:

@@ -2,8 +2,9 @@
 
 The JVP of an op binds its *tangent* primitive, which is linear in the tangents. Forward mode runs
 that as the reference's JVP. Reverse mode transposes it: into the *backward* primitive where the
-op has such a kernel, and through the reference otherwise. Either way only the op's inputs are
-saved. Derivatives of those two primitives, so all higher ones, come from the reference.
+op has such a kernel, and through the reference otherwise. Only the op's inputs are saved, and what
+it declares as `saved`. Derivatives of those two primitives, so all higher ones, come from the
+reference.
 """
 
 from collections.abc import Sequence
@@ -59,45 +60,58 @@ def _batch(operands: Sequence[Array], axes: Sequence[int | None], *, plan: Plan)
 
 
 def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, plan: Plan) -> tuple:
-    results = bind(plan, primals)
-    wrt = tuple(i for i, t in enumerate(tangents) if type(t) is not ad.Zero and t.dtype != _NONE)
+    wrt = tuple(
+        i
+        for i, t in enumerate(tangents)
+        if type(t) is not ad.Zero
+        and t.dtype != _NONE
+        and not len(plan.names) <= i < plan.first_linear
+    )
     moving = [tangents[i] for i in wrt]
     if not wrt:
-        return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+        results = bind(plan, primals)
+        return results, _zeros(results)
     if plan.role == "forward":
-        return results, bind(replace(plan, role="tangent", wrt=wrt), [*primals, *moving])
+        results = bind(replace(plan, saves=bool(plan.saved)), primals)
+        linear = replace(plan, role="tangent", wrt=wrt, saves=False)
+        moved = bind(linear, [*primals, *results[: len(linear.kept)], *moving])
+        results = results[: len(plan.made)]
+        return results, moved + _zeros(results[len(moved) :])
     reference = substitute(plan.reference, primals, wrt)
-    return results, jax.jvp(reference, [primals[i] for i in wrt], moving)[1]
+    return bind(plan, primals), jax.jvp(reference, [primals[i] for i in wrt], moving)[1]
+
+
+def _zeros(results: Sequence[Array]) -> list:
+    return [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
 
 
 def _transpose(cotangents: Sequence[Any], *operands: Any, plan: Plan) -> list:
     linear = [i for i, x in enumerate(operands) if ad.is_undefined_primal(x)]
     avals = [operands[i].aval for i in linear]
-    gradients: Sequence[Array | None]
-    if all(type(cotangent) is ad.Zero for cotangent in cotangents):
-        gradients = [None] * len(linear)
-    elif plan.role == "tangent" and plan.op.has_backward and linear[0] >= len(plan.names):
-        wrt = tuple(plan.wrt[i - len(plan.names)] for i in linear)
-        gradients = _backward(replace(plan, wrt=wrt), operands, avals, cotangents[0])
+    if all(type(cotangent) is ad.Zero or cotangent.size == 0 for cotangent in cotangents):
+        return [None] * len(operands)
+    cotangents = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
+    if plan.role == "tangent" and plan.op.has_backward and linear[0] >= plan.first_linear:
+        wrt = tuple(plan.wrt[i - plan.first_linear] for i in linear)
+        known = [*operands[: plan.first_linear], *cotangents]
+        gradients = _backward(replace(plan, wrt=wrt), known, avals)
     else:
         transposed = jax.linear_transpose(substitute(plan.reference, operands, linear), *avals)
-        gradients = transposed([ad.instantiate_zeros(cotangent) for cotangent in cotangents])
+        gradients = transposed(cotangents)
     by_position = dict(zip(linear, gradients, strict=True))
     return [by_position.get(i) for i in range(len(operands))]
 
 
-def _backward(plan: Plan, operands: Sequence, avals: Sequence, cotangent: Array) -> list[Array]:
+def _backward(plan: Plan, operands: Sequence[Array], avals: Sequence) -> list[Array]:
     """Gradients of types `avals`. The kernel sums a weight's over the batch, and JAX any other."""
     summed = tuple(
         tuple(plan.is_weight(i) and size == 1 for size in aval.shape[: plan.rank])
         for i, aval in zip(plan.wrt, avals, strict=True)
     )
-    results = bind(
-        replace(plan, role="backward", summed=summed), [*operands[: len(plan.names)], cotangent]
-    )
+    results = bind(replace(plan, role="backward", summed=summed), operands)
     gradients = []
     for result, aval in zip(results, avals, strict=True):
-        axes = [axis for axis in range(plan.rank) if result.shape[axis] != aval.shape[axis]]
+        axes = [axis for axis in range(aval.ndim) if result.shape[axis] != aval.shape[axis]]
         total = result.sum(axes, keepdims=True, dtype=jnp.float32) if axes else result
         gradients.append(total.astype(aval.dtype))
     return gradients

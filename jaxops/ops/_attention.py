@@ -1,7 +1,8 @@
 """Attention over a sequence, and within the windows of a map."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,7 +12,8 @@ from jaxtyping import Array, Bool, Float
 
 from jaxops._core import options
 from jaxops._core.op import as_array, define_op
-from jaxops._core.plan import Preference
+from jaxops._core.placement import reshape_items
+from jaxops._core.plan import Composition, Preference
 from jaxops._core.selection import Implementation
 from jaxops.ops._math import halved, partition, plus, pool_cells, unpartition
 
@@ -69,10 +71,16 @@ _attention = define_op(
     prefer_reference={
         "gpu": Preference("for very wide heads, or few queries on many keys", _suits_no_gpu_kernel)
     },
+    has_backward=True,
+    # The log-sum-exp, as a shift and 1 / sum. In one float, a large bias would swallow the sum.
+    saved={"statistics": "*b q h 2"},
+    gpu_workspace=lambda role, q, **_: 4 * q.shape[-3] * q.shape[-2] * (role == "backward"),
+    splits="h",
 )
 
 
-def _window_attention_reference(
+def _in_windows(
+    attend: Callable[..., Array],
     qkv: Array,
     pad: Array | None,
     window_rows: int,
@@ -80,28 +88,40 @@ def _window_attention_reference(
     pool_queries: bool,
     scale: float,
 ) -> Array:
+    """Window attention, from an `attend` that takes a batch of windows."""
     # The part of a window that is larger than the whole map holds only padding. As in the kernel,
     # n such tokens act as one whose score is higher by log(n).
-    cell = 1 + pool_queries
-    rows, columns = (
-        min(window_rows, max(len(qkv), cell)),
-        min(window_columns, max(qkv.shape[1], cell)),
-    )
+    axis, cell = qkv.ndim - 5, 1 + pool_queries
+    h, w, _, *heads = qkv.shape[axis:]
+    rows, columns = min(window_rows, max(h, cell)), min(window_columns, max(w, cell))
     beyond = window_rows * window_columns - rows * columns
-    filler = jnp.zeros(qkv.shape[2:], qkv.dtype) if pad is None else pad
+    filler = jnp.zeros((3, *heads), qkv.dtype) if pad is None else pad.astype(qkv.dtype)
 
-    def attend(window: Array) -> Array:
-        q = pool_cells(window[:, :, 0]) if pool_queries else window[:, :, 0]
-        tokens, bias = lax.collapse(window, 0, 2), None
-        if beyond:
-            tokens = jnp.concatenate([tokens, filler[None]])
-            bias = jnp.zeros(len(tokens), qkv.dtype).at[-1].set(math.log(beyond))[None, None]
-        queries = lax.collapse(q, 0, 2)
-        out = _attention_reference(queries, tokens[:, 1], tokens[:, 2], bias, scale=scale)
-        return out.reshape(q.shape)
+    def tokens(part: int) -> Array:
+        x = lax.index_in_dim(qkv, part, axis + 2, keepdims=False)
+        x = partition(x, rows, columns, filler[part], axis)
+        x = pool_cells(x, axis + 1) if pool_queries and part == 0 else x
+        x = reshape_items(x, axis + 1, (x.shape[-4] * x.shape[-3], *heads))
+        if part == 0 or not beyond:
+            return x
+        last = jnp.zeros_like(x[..., :1, :, :]) + jnp.expand_dims(filler[part], range(axis + 2))
+        return jnp.concatenate([x, last], -3)
 
-    windows = jax.vmap(attend)(partition(qkv, rows, columns, pad))
-    return unpartition(windows, qkv.shape[0] // cell, qkv.shape[1] // cell)
+    bias = None
+    if beyond:
+        wide = jnp.promote_types(qkv.dtype, "f4")
+        bias = jnp.zeros((1, 1, rows * columns + 1), wide).at[..., -1].set(math.log(beyond))
+    out = attend(*map(tokens, range(3)), bias=bias, scale=scale)
+    out = reshape_items(out, axis + 1, (rows // cell, columns // cell, *heads))
+    return unpartition(out, h // cell, w // cell, axis)
+
+
+def _each_by_reference(q: Array, k: Array, v: Array, **shared: Any) -> Array:
+    return jax.vmap(lambda *window: _attention_reference(*window, **shared))(q, k, v)
+
+
+def _each_by_op(q: Array, k: Array, v: Array, **shared: Any) -> Array:
+    return attention(q, k, v, **shared)
 
 
 def _window_attention_sizes(
@@ -119,11 +139,12 @@ _window_attention = define_op(
     output="*b y x h d",
     optional=("pad",),
     derive=_window_attention_sizes,
-    reference=_window_attention_reference,
+    reference=partial(_in_windows, _each_by_reference),
     prefer_reference={
         "gpu": Preference("for very wide heads", lambda qkv, **_: qkv.shape[-1] > _WIDEST_GPU_HEAD)
     },
     factors=("pad",),
+    composition=Composition(partial(_in_windows, _each_by_op)),
 )
 
 

@@ -1,6 +1,7 @@
 """Two-dimensional convolutions."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
@@ -11,7 +12,7 @@ from jaxtyping import Array, Float
 
 from jaxops._core import options
 from jaxops._core.op import as_array, define_op
-from jaxops._core.plan import Preference
+from jaxops._core.plan import Composition, Preference
 from jaxops._core.selection import Implementation
 from jaxops.ops._math import (
     Activation,
@@ -20,6 +21,7 @@ from jaxops.ops._math import (
     in_dtype_of_weight,
     map_sizes,
     normalize,
+    partial_sum_floats,
     plus,
     row_floats,
 )
@@ -95,17 +97,51 @@ def _group_norm(x: Array, scale: Array, bias: Array | None, groups: int, eps: fl
     return plus(x * scale[None, None], bias)
 
 
-def _conv2d_reference(
-    x: Array, kernel: Array, bias: Array | None, norm_scale: Any, norm_bias: Any, **o: Any
+def _around(
+    convolve: Callable[..., Array],
+    x: Array,
+    kernel: Array,
+    bias: Array | None,
+    norm_scale: Any,
+    norm_bias: Any,
+    **o: Any,
 ) -> Array:
+    """`conv2d`, from a bare convolution with a bias."""
+    x = x.astype(jnp.promote_types(x.dtype, "f4"))
     if norm_scale is not None and x.size:
-        x = _group_norm(x, norm_scale, norm_bias, o["norm_groups"], o["eps"])
+        scale, shift = jax.tree.map(lambda y: y.astype(x.dtype), (norm_scale, norm_bias))
+        x = _group_norm(x, scale, shift, o["norm_groups"], o["eps"])
     x = activate(x, o["pre_activation"])
     if o["reflect"]:
         x = jnp.pad(x, [(o["top"], o["bottom"]), (o["left"], o["right"]), (0, 0)], "reflect")
         o |= dict.fromkeys(("top", "bottom", "left", "right"), 0)
-    product = in_dtype_of_weight(partial(_convolve, groups=o["groups"], o=o), x, kernel)
-    return activate(plus(product, bias), o["activation"])
+    return activate(convolve(x, kernel, bias, o["groups"], o), o["activation"])
+
+
+def _by_reference(x: Array, kernel: Array, bias: Any, groups: int, o: Mapping[str, int]) -> Array:
+    return plus(in_dtype_of_weight(partial(_convolve, groups=groups, o=o), x, kernel), bias)
+
+
+def _by_op(x: Array, kernel: Array, bias: Any, groups: int, o: Mapping[str, int]) -> Array:
+    stride, padding = (
+        (o["stride_y"], o["stride_x"]),
+        ((o["top"], o["bottom"]), (o["left"], o["right"])),
+    )
+    return conv2d(x, kernel, bias, stride=stride, padding=padding, groups=groups)
+
+
+def _is_fused(norm_scale: Any = None, **o: Any) -> bool:
+    return norm_scale is not None or any(
+        o[key] for key in ("pre_activation", "reflect", "activation")
+    )
+
+
+def _is_beyond_gpu_backward(**o: Any) -> bool:
+    return _is_fused(**o) or (o["groups"] > 1 and _mixes_channels(**o))
+
+
+def _in_parts(**arguments: Any) -> Array:
+    return _around(_by_op if _is_fused(**arguments) else _by_reference, **arguments)
 
 
 def _conv2d_sizes(sizes: Mapping[str, int], groups: int, **geometry: int) -> dict[str, int]:
@@ -133,11 +169,21 @@ def _conv2d_sizes(sizes: Mapping[str, int], groups: int, **geometry: int) -> dic
     return _output_size(*size, sizes, geometry)
 
 
-def _workspace(role: str, x: Any, norm_scale: Any = None, **o: Any) -> int:
-    """See ffi/ops/conv/gpu_input.cu."""
+def _workspace(role: str, x: Any, kernel: Any, norm_scale: Any = None, **o: Any) -> int:
+    """See gpu_input.cu and gpu_backward.cu in ffi/ops/conv."""
+    (h, w, c), (i, j, _, outputs) = x.shape[-3:], kernel.shape[-4:]
+    if role == "backward":
+        rows, columns = _output_size(h, w, {"i": i, "j": j}, o).values()
+        parts = (
+            rows
+            * columns
+            * partial_sum_floats(math.prod(x.shape[:-3]) * rows * columns, j * c, outputs)
+        )
+        if not _mixes_channels(x, kernel, o["groups"]):
+            return rows * row_floats(i * j * c, "f4") + rows * columns * -(-c // 256)
+        return rows * columns * row_floats(j * c, "f4") + row_floats(h * w * c, "f4") + parts
     if norm_scale is None and not o["pre_activation"]:
         return 0
-    h, w, c = x.shape[-3:]
     return row_floats(h * w * c, x.dtype) + row_floats(
         3 * o["norm_groups"] * -(-h * w // 1024), "f4"
     )
@@ -154,13 +200,21 @@ _conv2d = define_op(
     optional=("bias", "norm_scale", "norm_bias"),
     gpu_workspace=_workspace,
     derive=_conv2d_sizes,
-    reference=_conv2d_reference,
+    reference=partial(_around, _by_reference),
+    has_backward=True,
+    backward_limits={
+        "cpu": Preference("around a bare convolution", _is_fused, _in_parts),
+        "gpu": Preference(
+            "around a bare one that is dense or depthwise", _is_beyond_gpu_backward, _in_parts
+        ),
+    },
     prefer_reference={"gpu": Preference("unless depthwise", _mixes_channels)},
     factors=("kernel",),
 )
 
 
-def _patch_embed_reference(
+def _embed_patches(
+    convolve: Callable[..., Array],
     pixels: Array,
     kernel: Array,
     bias: Array | None,
@@ -168,9 +222,8 @@ def _patch_embed_reference(
     planar: bool,
     **geometry: int,
 ) -> Array:
-    pixels = jnp.moveaxis(pixels, 0, -1) if planar else pixels
-    product = in_dtype_of_weight(partial(_convolve, groups=1, o=geometry), pixels, kernel)
-    return plus(plus(product, bias), position)
+    pixels = jnp.moveaxis(pixels, -3, -1) if planar else pixels
+    return plus(convolve(pixels, kernel, bias, 1, geometry), position).astype(pixels.dtype)
 
 
 def _patch_embed_sizes(sizes: Mapping[str, int], planar: bool, **geometry: Any) -> dict[str, int]:
@@ -195,7 +248,8 @@ _patch_embed = define_op(
     output="*b y x o",
     optional=("bias", "position"),
     derive=_patch_embed_sizes,
-    reference=_patch_embed_reference,
+    reference=partial(_embed_patches, _by_reference),
+    composition=Composition(partial(_embed_patches, _by_op)),
     prefer_reference={"gpu": Preference("a dense convolution, which the vendor's library tunes")},
     factors=("kernel",),
 )

@@ -144,6 +144,7 @@ _deformable_attention = define_op(
     reference=sample_pyramid,
     has_backward=True,
     gpu_workspace=_workspace,
+    splits="q",
 )
 
 _BY_LEVEL = {"value": "*b s h d", "locations": "*b q h l p 2", "weights": "*b q h l p"}

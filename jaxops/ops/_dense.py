@@ -16,6 +16,7 @@ from jaxops.ops._math import (
     activation_code,
     in_dtype_of_weight,
     normalize,
+    partial_sum_floats,
     plus,
     row_floats,
 )
@@ -78,13 +79,14 @@ def _linear_workspace(role: str, x: Any, weight: Any, activation: int, **others:
     k, n = weight.shape[-2:]
     for_norm = row_floats(k, x.dtype) + 2 * row_floats(k, "f4") if "norm_scale" in others else 0
     for_activation = row_floats(n, x.dtype) if activation else 0
-    # A partial sum of the weight's gradient for every 256 rows, or as many as are in proportion.
-    for_parts = min(-(-k * n // 256), k + n) if math.prod(x.shape[:-1]) >= 512 else 0
-    return for_norm + for_activation + for_parts
+    return for_norm + for_activation + partial_sum_floats(math.prod(x.shape[:-1]), k, n)
 
 
-def _mlp_workspace(role: str, x: Any, weight2: Any, **_: Any) -> int:
-    return row_floats(weight2.shape[-2], x.dtype) if _is_too_wide_to_fuse(x, weight2) else 0
+def _mlp_workspace(role: str, x: Any, weight1: Any, weight2: Any, **others: Any) -> int:
+    hidden = row_floats(weight2.shape[-2], x.dtype)
+    if role == "forward":
+        return hidden if _is_too_wide_to_fuse(x, weight2) else 0
+    return hidden + _linear_workspace(role, x, weight1, **others | {"activation": 0})
 
 
 _FUSED = {"norm_scale": "k", "norm_bias": "k", "residual": "*#b n"}
@@ -110,6 +112,7 @@ _mlp = define_op(
     output="*b n",
     optional=("bias1", "bias2", *_FUSED),
     reference=_mlp_reference,
+    has_backward=True,
     prefer_reference={
         "gpu": Preference(f"beyond {_WIDEST_GPU_MLP} channels", _is_too_wide_to_fuse)
     },
@@ -174,8 +177,9 @@ def mlp(
 ) -> Float[Array, "*b n"]:
     """Computes `activation(layer_norm(x) @ weight1 + bias1) @ weight2 + bias2 + residual`.
 
-    The hidden layer is never stored, except on a GPU if `k` or `n` is over 192. The keywords are
-    those of `linear`; a pre-norm MLP is `mlp(x, ..., norm=(scale, bias), residual=x)`.
+    The hidden layer is never stored, except on a GPU: while the gradient is worked out, or if `k`
+    or `n` is over 192. The keywords are those of `linear`; a pre-norm MLP is
+    `mlp(x, ..., norm=(scale, bias), residual=x)`.
     """
     return _mlp(
         x,

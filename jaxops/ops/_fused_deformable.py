@@ -162,6 +162,7 @@ _fused = define_op(
     factors=("offset_weight", "logit_weight", "output_weight"),
     gpu_workspace=_workspace,
     composition=Composition(_in_parts, lambda points, **_: sum(points) > _MOST_POINTS),
+    splits="q",
 )
 
 

@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.placement import reshape_items
+
 Activation: TypeAlias = Literal["gelu", "relu", "silu"] | None
 
 # In the order of `Activation` in ffi/common/tensor.h.
@@ -50,30 +52,33 @@ def normalize(x: Array, scale: Array | None, bias: Array | None, eps: float) -> 
     return plus(x * lax.rsqrt(jnp.square(x).mean() + eps) * scale, bias)
 
 
-def pool_cells(x: Array) -> Array:
-    """Maxima over the 2x2 cells of the first two axes."""
-    return x.reshape(x.shape[0] // 2, 2, x.shape[1] // 2, 2, *x.shape[2:]).max((1, 3))
+def pool_cells(x: Array, axis: int = 0) -> Array:
+    """Maxima over the 2x2 cells of two axes, from `axis` on."""
+    h, w, *rest = x.shape[axis:]
+    return reshape_items(x, axis, (h // 2, 2, w // 2, 2, *rest)).max((axis + 1, axis + 3))
 
 
-def partition(x: Array, rows: int, columns: int, fill: Array | None = None) -> Array:
+def partition(x: Array, rows: int, columns: int, fill: Array | None = None, axis: int = 0) -> Array:
     """[h, w, ...] to [windows, rows, columns, ...], with `fill` or zeros beyond the map."""
-    (h, w), rest = x.shape[:2], x.shape[2:]
+    h, w, *rest = x.shape[axis:]
     down, across = -(-h // rows), -(-w // columns)
     margins = [(0, down * rows - h), (0, across * columns - w)]
-    x = jnp.pad(x, margins + [(0, 0)] * len(rest))
-    if fill is not None:
+    x = jnp.pad(x, [(0, 0)] * axis + margins + [(0, 0)] * len(rest))
+    if fill is not None and x.shape[axis : axis + 2] != (h, w):
         inside = jnp.pad(jnp.ones((h, w), bool), margins)
-        x = jnp.where(jnp.expand_dims(inside, range(2, x.ndim)), x, fill[None, None])
-    x = x.reshape(down, rows, across, columns, *rest).swapaxes(1, 2)
-    return x.reshape(down * across, rows, columns, *rest)
+        inside = jnp.expand_dims(inside, (*range(axis), *range(axis + 2, x.ndim)))
+        x = jnp.where(inside, x, jnp.expand_dims(fill, range(axis + 2)))
+    x = reshape_items(x, axis, (down, rows, across, columns, *rest)).swapaxes(axis + 1, axis + 2)
+    return reshape_items(x, axis, (down * across, rows, columns, *rest))
 
 
-def unpartition(windows: Array, h: int, w: int) -> Array:
+def unpartition(windows: Array, h: int, w: int, axis: int = 0) -> Array:
     """The inverse of `partition`."""
-    (rows, columns), rest = windows.shape[1:3], windows.shape[3:]
+    _, rows, columns, *rest = windows.shape[axis:]
     down, across = -(-h // rows), -(-w // columns)
-    x = windows.reshape(down, across, rows, columns, *rest).swapaxes(1, 2)
-    return x.reshape(down * rows, across * columns, *rest)[:h, :w]
+    x = reshape_items(windows, axis, (down, across, rows, columns, *rest))
+    x = reshape_items(x.swapaxes(axis + 1, axis + 2), axis, (down * rows, across * columns, *rest))
+    return lax.slice_in_dim(lax.slice_in_dim(x, 0, h, axis=axis), 0, w, axis=axis + 1)
 
 
 def map_sizes(sizes: Mapping[str, int], planar: bool) -> tuple[int, ...]:
@@ -91,3 +96,11 @@ def halved(name: str, h: int, w: int) -> dict[str, int]:
 def row_floats(width: int, dtype: Any) -> int:
     """What a GPU kernel's `take_rows` takes of its workspace: whole chunks of 16 bytes."""
     return -(-width * jnp.dtype(dtype).itemsize // 16) * 4
+
+
+def partial_sum_floats(rows: int, k: int, n: int) -> int:
+    """A row's share of the partial sums of a `[k, n]` gradient on a GPU. See ffi/gpu/sums.cu.
+
+    There is one for every 256 rows, or as many as are in proportion to the rows.
+    """
+    return min(-(-k * n // 256), k + n) if rows >= 512 else 0

@@ -141,6 +141,7 @@ _sample = _declare(
     inputs=_MAPS | {"uv": "*b n 2"},
     output="*b n h e",
     reference=_sample_reference,
+    splits="n",
 )
 
 

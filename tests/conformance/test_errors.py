@@ -68,6 +68,7 @@ def test_the_handler_checks_again(case, monkeypatch):
                 yield [*avals[:i], jax.ShapeDtypeStruct(shape, dtype), *avals[i + 1 :]]
 
     for target, operands, results, attributes in calls:
+        kernel = target.removeprefix("jaxops_")
         replay(target, operands, results, attributes)
         wrong = [(xs, results, attributes) for xs in spoiled(operands)]
         wrong += [(operands, xs, attributes) for xs in spoiled(results)]
@@ -75,5 +76,5 @@ def test_the_handler_checks_again(case, monkeypatch):
         wrong += [(operands, results, attributes | {"results": "other"})]
         wrong += [(operands, results, attributes | {"batch_rank": np.int64(n)}) for n in (-1, 9)]
         for call in wrong:
-            with pytest.raises(jax.errors.JaxRuntimeError, match=f"INVALID_ARGUMENT.*{case.op}"):
+            with pytest.raises(jax.errors.JaxRuntimeError, match=f"INVALID_ARGUMENT.*{kernel}"):
                 replay(target, *call)

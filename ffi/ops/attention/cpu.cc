@@ -3,39 +3,10 @@
 // What:   out = softmax(scale * q k^T + bias, over the keys that are not masked) v.
 // Tiling: a task is a block of one head's queries; flash.h does the arithmetic. A window's tokens
 //         are read from the packed map and written to theirs, so nothing is partitioned.
+#include "ffi/ops/attention/cpu_terms.h"
 #include "ffi/ops/attention/flash.h"
-#include "ffi/ops/attention/op.h"
 
 namespace jaxops::JAXOPS_VARIANT {
-namespace {
-
-// Adds `term` to a vector of scores. Where it is -inf, even a NaN score becomes -inf.
-JAXOPS_INLINE void add_term(float* scores, Vec term) {
-  store(scores, term == -kInfinity ? term : load(scores) + term);
-}
-
-Pointer row_of(const ScoreOperand& operand, Index item, Index head, Index query, Index key) {
-  return operand.tensor[item] +
-         (head * operand.head_stride + query * operand.query_stride + key * operand.key_stride);
-}
-
-// Writes what bias, mask and causality add to one query's scores for `count` keys from `key`.
-void score_terms(const Attention& op, Index item, Index head, Index query, Index key, Index count,
-                 float* terms) {
-  const bool repeats = op.bias.tensor && op.bias.key_stride == 0;
-  load_row(row_of(op.bias, item, head, query, key), repeats ? 1 : count, terms);
-  for (Index j = 1; repeats && j < count; ++j) terms[j] = terms[0];
-  if (const char* keep = row_of(op.mask, item, head, query, key).bytes) {
-    if (op.mask.key_stride != 0) {
-      for (Index j = 0; j < count; ++j) terms[j] = keep[j] ? terms[j] : -kInfinity;
-    } else if (!keep[0]) {
-      for (Index j = 0; j < count; ++j) terms[j] = -kInfinity;
-    }
-  }
-  for (Index j = max(query + 1 - key, 0); op.is_causal && j < count; ++j) terms[j] = -kInfinity;
-}
-
-}  // namespace
 
 void run(const Attention& op, Context& context) {
   // A causal block decides which masked values are multiplied by 0. That shows if one is not
@@ -44,62 +15,35 @@ void run(const Attention& op, Context& context) {
   const Index block = op.is_causal ? 128 : query_block(context, groups, op.queries);
   const Index blocks = ceil_div(op.queries, block);
   context.parallel_for(groups * blocks, [&](Index task, Scratch& scratch) {
-    const Index item = task / blocks / op.heads, head = task / blocks % op.heads;
+    const Head head(op, task / blocks / op.heads, task / blocks % op.heads, kKeyTile, scratch);
     // Last blocks first: under a causal mask they are the longest.
     const Index start = (blocks - 1 - task % blocks) * block;
-    const Index queries = min(block, op.queries - start);
-    auto token = [&](Pointer tokens, Index index, Index width) {
-      return tokens + (index * op.heads + head) * width;
-    };
-    const Pointer q = op.q[item], k = op.k[item], v = op.v[item], out = op.out[item];
-    const char* valid = op.key_valid[item].bytes;
+    const Index queries = min(block, op.queries - start), d = op.width, e = op.value_width;
     Flash flash(
-        queries, op.keys, op.width, op.value_width, op.scale,
-        [&](Index i, float*) { return token(q, start + i, op.width); }, scratch);
-    const Tile terms = take_tile(kLanes, kKeyTile, scratch);
+        queries, op.keys, d, e, op.scale,
+        [&](Index i, float*) { return head.token(op.q, start + i, d); }, scratch);
 
     const Index end = op.is_causal ? min(op.keys, start + queries) : op.keys;
     for (Index tile = 0; tile < end; tile += kKeyTile) {
       Index key = tile, count = min(kKeyTile, end - tile);
-      for (; valid && count > 0 && !valid[key]; ++key) --count;
-      while (valid && count > 0 && !valid[key + count - 1]) --count;
+      head.trim(key, count);
       if (count == 0) continue;
       for (Index j = 0; j < count; ++j) {
-        if (valid && !valid[key + j]) {
-          flash.set_key(j, {}, {});
-        } else {
-          flash.set_key(j, token(k, key + j, op.width), token(v, key + j, op.value_width));
-        }
+        flash.set_key(j, head.valid_token(op.k, key + j, d), head.valid_token(op.v, key + j, e));
       }
       const Index next = min(tile + kKeyTile, end), ahead = min(kKeyTile, end - next);
-      auto upcoming = [&](Pointer tokens, Index width) {
-        return Upcoming{token(tokens, next, width), op.heads * width, ahead, width};
+      auto upcoming = [&](const Tensor& tokens, Index width) {
+        return Upcoming{head.token(tokens, next, width), op.heads * width, ahead, width};
       };
-      flash.attend(
-          count, upcoming(k, op.width), upcoming(v, op.value_width),
-          [&](Index first, Index columns, Tile scores) {
-            for (Index i = 0; i < columns; i += kLanes) {
-              const Index query = start + first + i;
-              if (op.bias.tensor || op.mask.tensor || (op.is_causal && key + count - 1 > query)) {
-                for (Index lane = 0; lane < kLanes; ++lane) {
-                  score_terms(op, item, head, min(query + lane, op.queries - 1), key, count,
-                              terms[lane]);
-                }
-                for (Index j = 0; j < count; j += kLanes) {
-                  float square[kLanes][kLanes];
-                  transpose(terms[0] + j, terms.stride, square[0], kLanes);
-                  for (Index n = 0; n < min(kLanes, count - j); ++n) {
-                    add_term(scores[j + n] + i, load(square[n]));
-                  }
-                }
-              }
-              for (Index j = 0; valid && j < count; ++j) {
-                if (!valid[key + j]) store(scores[j] + i, splat(-kInfinity));
-              }
-            }
-          });
+      flash.attend(count, upcoming(op.k, d), upcoming(op.v, e),
+                   [&](Index first, Index columns, Tile scores) {
+                     head.adjust(start + first, columns, key, count, scores);
+                   });
     }
-    flash.finish([&](Index i) { return token(out, start + i, op.value_width); });
+    flash.finish([&](Index i) { return head.token(op.out, start + i, e); });
+    for (Index i = 0; op.statistics && i < queries; ++i) {
+      flash.summarize(i, floats(head.token(op.statistics, start + i, 2)));
+    }
   });
 }
 

@@ -68,12 +68,12 @@ class Flash {
     const Tile scores{scores_, kTileColumns};
     for (Index first = 0; first < queries_; first += kTileColumns) {
       const Index count = min(kTileColumns, queries_ - first);
-      multiply_panel(keys_, q_ + first * padded(width_), keys, count, width_, scores, false,
-                     next_keys);
+      multiply_tiles(keys_, {q_ + first * padded(width_), kTileColumns}, keys, count, width_,
+                     scores, false, next_keys);
       adjust(first, count, scores);
       float* out = out_ + first * padded(value_width_);
       for (Index i = 0; i < count; i += kLanes) weigh(keys, first + i, scores_ + i, out + i);
-      multiply_panel({values_.data, values_.stride, true}, scores_, value_width_, count, keys,
+      multiply_tiles({values_.data, values_.stride, true}, scores, value_width_, count, keys,
                      {out, kTileColumns}, true, next_values);
     }
   }
@@ -93,6 +93,12 @@ class Flash {
         write_row(spare_ + (i - first) * stride, value_width_, out(i));
       }
     }
+  }
+
+  // Writes query i's two statistics; see op.h.
+  void summarize(Index i, float* statistics) const {
+    statistics[0] = peaks_[i] == -kInfinity ? 0.0f : peaks_[i];
+    statistics[1] = totals_[i] == 0.0f ? 0.0f : 1.0f / totals_[i];
   }
 
  private:

@@ -12,6 +12,7 @@
 #include "ffi/gpu/instances.h"
 #include "ffi/gpu/launch.h"
 #include "ffi/gpu/math.h"
+#include "ffi/ops/attention/gpu.h"
 #include "ffi/ops/attention/op.h"
 
 namespace jaxops::gpu {
@@ -66,7 +67,7 @@ struct Tokens {
 
 struct Problem {
   Tokens q, k, v;
-  Tensor pad, out;
+  Tensor pad, out, statistics;
   ScoreOperand bias, masks[2];  // The second is `key_valid`.
   Grid queries, keys;
   Index items, heads, width, value_width;
@@ -204,11 +205,7 @@ struct AttentionTask {
     const Index key = at + Layout::first_column();
     const int count = remaining(end, key, Shape::kStep);
     each_term(p.bias, scores, key, count, [](Pointer row, int i, bool exists, float& score) {
-      const float term = load_one(row, i, exists);
-      // A finite bias must stay finite in base 2.
-      const float bounded =
-          fabsf(term) <= __FLT_MAX__ ? fminf(fmaxf(term, -0x1p127f), 0x1p127f) : term;
-      score = term == -kInfinity ? term : score + bounded * kLog2E;
+      score = with_bias(score, load_one(row, i, exists));
     });
     JAXOPS_ROLLED
     for (int i = 0; i < 2; ++i) {
@@ -268,11 +265,17 @@ struct AttentionTask {
   }
 
   JAXOPS_DEVICE void finish(typename Shape::Results& results) const {
+    const Index first = start + Shape::top();
+    float* statistics = channel == 0 ? typed<float>(p.statistics[item]) : nullptr;
     each_row([&](int m, int r) {
       const float total = Layout::across_row(totals[m][r], [](float a, float b) { return a + b; });
       rescale(results, m, r, total == 0.0f ? 1.0f : fast_reciprocal(total));
+      const Index query = first + m * kSide + Layout::row(r);
+      if (!statistics || Layout::mate() != 0 || query >= queries.tokens) return;
+      float* own = statistics + (query * p.heads + head) * 2;
+      own[0] = peaks[m][r];
+      own[1] = total == 0.0f ? 0.0f : fast_reciprocal(total);
     });
-    const Index first = start + Shape::top();
     T* out = item_of<T>(p.out, item) + head * p.value_width + channel;
     const int rows = remaining(queries.tokens, first, Shape::kWarpRows);
     write_out<T>(results, rows, values(), [&](int i, int j, const auto& x) {
@@ -340,6 +343,7 @@ void run(const Attention& op, Context& context) {
                    {op.v, 0, op.heads * op.value_width},
                    absent(op.out),
                    op.out,
+                   op.statistics,
                    op.bias,
                    {op.mask, ScoreOperand(op.key_valid, 1)},
                    {1, op.queries, 1, op.queries},
@@ -367,6 +371,7 @@ void run(const WindowAttention& op, Context& context) {
                    part(2),
                    op.pad,
                    op.out,
+                   absent(op.out),
                    none,
                    {none, none},
                    queries,

@@ -20,19 +20,18 @@ struct ScoreOperand {
         key_stride(call.stride(name, 2)) {}
 };
 
-struct Attention {
-  Tensor q, k, v, key_valid, out;
+struct AttentionInput {
+  Tensor q, k, v, key_valid;
   ScoreOperand bias, mask;
   Index items, queries, keys, heads, width, value_width;
   float scale;
   bool is_causal;
 
-  explicit Attention(Call& call)
+  explicit AttentionInput(Call& call)
       : q(call.input("q", "qhd")),
         k(call.input("k", "khd")),
         v(call.input("v", "khe")),
         key_valid(call.optional_mask("key_valid", "k")),
-        out(call.output("out", "qhe")),
         bias(call, "bias", call.optional_input("bias", "#h#q#k")),
         mask(call, "mask", call.optional_mask("mask", "#h#q#k")),
         items(call.items()),
@@ -43,6 +42,43 @@ struct Attention {
         value_width(call.size('e')),
         scale(call.real("scale")),
         is_causal(call.integer("is_causal", 0, 1)) {}
+};
+
+// `statistics` has two floats for each query and head, from which the backward kernel of the same
+// back end gets the weights again: what was subtracted from the scores, and 1 / their sum.
+struct Attention : AttentionInput {
+  Tensor out, statistics;
+
+  explicit Attention(Call& call)
+      : AttentionInput(call),
+        out(call.output("out", "qhe")),
+        statistics(call.optional_output("statistics", "qh2")) {
+    call.require(statistics.base.dtype == DType::kF32, "`statistics` must be f32");
+  }
+};
+
+// The gradient of `bias` has every head, but is summed over queries that share it.
+struct AttentionBackward : AttentionInput {
+  Tensor out, statistics, cotangent, d_q, d_k, d_v, d_bias;
+  Index bias_rows = 0, bias_columns = 0;
+
+  explicit AttentionBackward(Call& call)
+      : AttentionInput(call),
+        out(call.input("out", "qhe")),
+        statistics(call.input("statistics", "qh2")),
+        cotangent(call.input("cotangent", "qhe")),
+        d_q(call.optional_output("q", "qhd")),
+        d_k(call.optional_output("k", "khd")),
+        d_v(call.optional_output("v", "khe")) {
+    call.require(statistics.base.dtype == DType::kF32, "`statistics` must be f32");
+    call.require(value_width > 0, "there are no outputs to differentiate");
+    call.optional_input("bias", "#hij");  // Names its own sizes, which may be 1.
+    d_bias = call.optional_output("bias", "hij");
+    if (!d_bias) return;
+    call.require(call.has_input("bias"), "there is no bias to differentiate");
+    bias_rows = call.size('i');
+    bias_columns = call.size('j');
+  }
 };
 
 struct WindowAttention {

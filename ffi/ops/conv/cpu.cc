@@ -20,45 +20,6 @@ Taps taps_of(const ConvAxis& axis, Index output) {
   return {origin, max(0, -origin), min(axis.taps, axis.size - origin)};
 }
 
-// Writes one pixel's patch in the kernel's order: row, column, channel. `spare` holds one row of
-// taps, and `patch` has a vector's room after it.
-void gather_patch(const Convolution& op, const ConvInput& input, Index item, Index pixel,
-                  Index group, float* patch, float* spare) {
-  const Index channels = op.inputs / op.groups, line = op.across.taps * channels;
-  const Taps ys = taps_of(op.down, pixel / op.across.outputs);
-  const Taps xs = taps_of(op.across, pixel % op.across.outputs);
-  const Index count = xs.last - xs.first;
-  const bool is_cut = ys.last - ys.first < op.down.taps || count < op.across.taps;
-  if (op.has_prologue() || (is_cut && op.down.reflects)) {
-    for (Index i = 0; i < op.down.taps; ++i) {
-      for (Index j = 0; j < op.across.taps; ++j, patch += channels) {
-        input.read(item, ys.origin + i, xs.origin + j, group * channels, channels, patch);
-      }
-    }
-    return;
-  }
-  if (is_cut) copy({}, op.down.taps * line, pointer_to(patch));
-  const Pointer image = op.x[item];
-  for (Index i = ys.first; i < ys.last && count > 0; ++i) {
-    const Index start = (ys.origin + i) * op.across.size + xs.origin + xs.first;
-    float* to = patch + i * line + xs.first * channels;
-    if (op.planar) {
-      for (Index c = 0; c < channels; ++c) {
-        const Pointer from = image + (c * op.down.size * op.across.size + start);
-        const float* taps = from.dtype == DType::kF32 ? floats(from) : load_row(from, count, spare);
-        for (Index j = 0; j < count; ++j) to[j * channels + c] = taps[j];
-      }
-    } else if (op.groups == 1) {
-      copy(image + start * channels, count * channels, pointer_to(to));
-    } else {
-      for (Index j = 0; j < count; ++j) {
-        copy(image + ((start + j) * op.inputs + group * channels), channels,
-             pointer_to(to + j * channels));
-      }
-    }
-  }
-}
-
 void convolve_by_patches(const Convolution& op, const ConvInput& input, Context& context) {
   const Index pixels = op.down.outputs * op.across.outputs, width = op.outputs / op.groups;
   const Index depth = op.inputs / op.groups * op.down.taps * op.across.taps;
@@ -150,9 +111,46 @@ void convolve_depthwise(const Convolution& op, const ConvInput& input, Context& 
 
 }  // namespace
 
-void run(const Conv2d& op, Context& context) {
+void gather_patch(const Convolution& op, const ConvInput& input, Index item, Index pixel,
+                  Index group, float* patch, float* spare) {
+  const Index channels = op.inputs / op.groups, line = op.across.taps * channels;
+  const Taps ys = taps_of(op.down, pixel / op.across.outputs);
+  const Taps xs = taps_of(op.across, pixel % op.across.outputs);
+  const Index count = xs.last - xs.first;
+  const bool is_cut = ys.last - ys.first < op.down.taps || count < op.across.taps;
+  if (op.has_prologue() || (is_cut && op.down.reflects)) {
+    for (Index i = 0; i < op.down.taps; ++i) {
+      for (Index j = 0; j < op.across.taps; ++j, patch += channels) {
+        input.read(item, ys.origin + i, xs.origin + j, group * channels, channels, patch);
+      }
+    }
+    return;
+  }
+  if (is_cut) copy({}, op.down.taps * line, pointer_to(patch));
+  const Pointer image = op.x[item];
+  for (Index i = ys.first; i < ys.last && count > 0; ++i) {
+    const Index start = (ys.origin + i) * op.across.size + xs.origin + xs.first;
+    float* to = patch + i * line + xs.first * channels;
+    if (op.planar) {
+      for (Index c = 0; c < channels; ++c) {
+        const Pointer from = image + (c * op.down.size * op.across.size + start);
+        const float* taps = from.dtype == DType::kF32 ? floats(from) : load_row(from, count, spare);
+        for (Index j = 0; j < count; ++j) to[j * channels + c] = taps[j];
+      }
+    } else if (op.groups == 1) {
+      copy(image + start * channels, count * channels, pointer_to(to));
+    } else {
+      for (Index j = 0; j < count; ++j) {
+        copy(image + ((start + j) * op.inputs + group * channels), channels,
+             pointer_to(to + j * channels));
+      }
+    }
+  }
+}
+
+void convolve(const Convolution& op, Context& context) {
   const ConvInput input(op, context);
-  if (op.groups > 1 && op.groups == op.inputs && op.groups == op.outputs) {
+  if (op.groups > 1 && op.is_depthwise()) {
     convolve_depthwise(op, input, context);
   } else if (suits_winograd(op)) {
     convolve_by_winograd(op, input, context);
@@ -160,6 +158,8 @@ void run(const Conv2d& op, Context& context) {
     convolve_by_patches(op, input, context);
   }
 }
+
+void run(const Conv2d& op, Context& context) { convolve(op, context); }
 
 void run(const PatchEmbed& op, Context& context) {
   convolve_by_patches(op, {op, context}, context);

@@ -20,6 +20,14 @@ class ConvInput {
   Tile terms_{};  // For each item, three rows by channel: y = (x - first) * second + third.
 };
 
+// Writes one pixel's patch in the kernel's order: row, column, channel. `spare` holds one row of
+// taps, and `patch` has a vector's room after it.
+void gather_patch(const Convolution& op, const ConvInput& input, Index item, Index pixel,
+                  Index group, float* patch, float* spare);
+
+// By whichever method suits it.
+void convolve(const Convolution& op, Context& context);
+
 // Whether `convolve_by_winograd` takes the call and is the faster.
 bool suits_winograd(const Convolution& op);
 void convolve_by_winograd(const Convolution& op, const ConvInput& input, Context& context);

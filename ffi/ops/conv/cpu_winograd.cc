@@ -119,7 +119,7 @@ void transform_inputs(const Convolution& op, const ConvInput& input, const Squar
   }
 }
 
-void convolve_squares(const Convolution& op, const ConvInput& input, const float* weights,
+void convolve_squares(const Convolution& op, const ConvInput& input, float* weights,
                       const Square* squares, Index count, Scratch& scratch) {
   const Index c = op.inputs, columns = op.across.outputs;
   const Tile values = take_tile(count, kPoints * padded(c), scratch);
@@ -130,9 +130,8 @@ void convolve_squares(const Convolution& op, const ConvInput& input, const float
   for (Index column = 0; column < op.outputs; column += kTileColumns) {
     const Index width = min(kTileColumns, op.outputs - column);
     for (int point = 0; point < kPoints; ++point, weights += c * kTileColumns) {
-      Upcoming none{};
-      multiply_panel(values.from(0, point * padded(c)), weights, count, width, c,
-                     products.from(0, point * kTileColumns), false, none);
+      multiply_tiles(values.from(0, point * padded(c)), {weights, kTileColumns}, count, width, c,
+                     products.from(0, point * kTileColumns));
     }
     for (Index s = 0; s < count; ++s) {
       const Square& at = squares[s];

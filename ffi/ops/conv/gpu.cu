@@ -161,7 +161,7 @@ void convolve(Context& context, Convolution op) {
   require_one_dtype("the image and `kernel`", op.x, {op.kernel});
   op.x = prepare_input(context, op);
   const Epilogue epilogue{op.bias, op.position, absent(op.x), op.out, op.activation};
-  if (op.groups != op.inputs || op.groups != op.outputs) return by_patches(context, op, epilogue);
+  if (!op.is_depthwise()) return by_patches(context, op, epilogue);
   const Index runs = ceil_div(op.across.outputs, DepthwiseBody::kRun);
   for_each_chunk(context, op.x, {op.items, op.down.outputs, runs, op.outputs},
                  DepthwiseBody{op.x, op.kernel, epilogue, op.down, op.across, op.outputs});

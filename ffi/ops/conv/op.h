@@ -34,7 +34,7 @@ struct ConvAxis {
 };
 
 struct Convolution {
-  Tensor x, kernel, bias, position, out;
+  Tensor x, kernel, bias, position, out{};
   ConvAxis down, across;
   Index items, inputs, outputs, groups;
   Activation activation;
@@ -48,6 +48,8 @@ struct Convolution {
   JAXOPS_INLINE bool has_prologue() const {
     return norm_scale || pre_activation != Activation::kNone;
   }
+
+  JAXOPS_INLINE bool is_depthwise() const { return groups == inputs && groups == outputs; }
 
   Convolution(Call& call, const char* input, bool planar_, Index groups_, Activation activation_)
       : groups(groups_), activation(activation_), planar(planar_) {
@@ -64,7 +66,6 @@ struct Convolution {
     call.set_size('y', down.outputs);
     call.set_size('x', across.outputs);
     position = call.optional_input("position", "yxo");
-    out = call.output("out", "yxo");
   }
 };
 
@@ -82,12 +83,32 @@ struct Conv2d : Convolution {
     call.require(!down.reflects || (max(down.before, down.after) < down.size &&
                                     max(across.before, across.after) < across.size),
                  "a reflected padding must be smaller than the image");
+    out = call.output("out", "yxo");
+  }
+};
+
+// Of a convolution and its bias, with nothing before or after them.
+struct Conv2dBackward : Convolution {
+  Tensor cotangent, d_x, d_kernel, d_bias;
+
+  explicit Conv2dBackward(Call& call)
+      : Convolution(call, "x", false, call.integer("groups", 1), Activation::kNone),
+        cotangent(call.input("cotangent", "yxo")),
+        d_x(call.optional_output("x", "hwc")),
+        d_kernel(call.optional_sum("kernel", "ijgo")),
+        d_bias(call.optional_sum("bias", "o")) {
+    call.require(outputs > 0, "there are no outputs to differentiate");
+    call.integer("activation", 0, 0);
+    call.integer("pre_activation", 0, 0);
+    call.integer("reflect", 0, 0);
   }
 };
 
 struct PatchEmbed : Convolution {
   explicit PatchEmbed(Call& call)
-      : Convolution(call, "pixels", call.integer("planar", 0, 1), 1, Activation::kNone) {}
+      : Convolution(call, "pixels", call.integer("planar", 0, 1), 1, Activation::kNone) {
+    out = call.output("out", "yxo");
+  }
 };
 
 }  // namespace jaxops

@@ -3,8 +3,7 @@
 // What:   linear  out = activation(norm(x) W + b) + residual
 //         mlp     out = activation(norm(x) W1 + b1) W2 + b2 + residual
 // Tiling: a task is some hundreds of rows that share their weights. The norm is applied while the
-// rows
-//         are staged, and bias, activation and residual while the product is still in L1. The
+//         rows are staged, and bias, activation and residual while the product is still in L1. The
 //         hidden layer exists only as kBlockDepth columns of one task's rows.
 #include "ffi/cpu/layer.h"
 #include "ffi/ops/dense/op.h"

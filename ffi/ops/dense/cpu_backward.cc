@@ -1,155 +1,149 @@
-// The gradient of `linear`, CPU.
+// The gradients of `linear` and `mlp`, CPU.
 //
-// What:   with u = norm(x) and z = u W + b:  dz = cotangent * activation'(z),  du = dz W^T,
-//         dW = u^T dz,  db = sum of dz over rows; dx and the norm's gradients follow from du.
+// What:   with u = norm(x) and z = u W + b:  dz = dh * activation'(z),  du = dz W^T,  dW = u^T dz,
+//         db = sum of dz over rows; dx and the norm's gradients follow from du. dh is the
+//         cotangent, or that times W2^T, and then dW2 = activation(z)^T cotangent.
 // Tiling: rows go in chunks whose size depends on the widths alone. Tasks first take rows of the
 //         chunk, and leave u, dz and du in shared scratch; then they take tiles of the weight
 //         gradients and add the whole chunk to them. So no sum depends on the thread count.
 #include "ffi/cpu/layer.h"
-#include "ffi/cpu/math.h"
+#include "ffi/cpu/sums.h"
 #include "ffi/ops/dense/op.h"
 
 namespace jaxops::JAXOPS_VARIANT {
 namespace {
 
-constexpr Index kChunkFloats = 1 << 22;  // 16 MiB of shared scratch.
-constexpr Index kWeightRows = 64 * kTileRows, kWeightColumns = 128, kSumColumns = 256;
-
-// The intermediate rows of one chunk. `standard` is x standardized, and exists only with a norm.
+// The intermediate rows of one chunk. `standard` is x standardized, `h` is activation(z), and `g`
+// is the cotangent.
 struct Chunk {
-  Index first, count;
-  Tile standard, u, du, dz;
-  bool dz_is_cotangent;  // Read in place, not copied.
+  Tile standard, u, du, h, dz, g;
+
+  Chunk from(Index row) const {
+    auto at = [&](Tile tile) { return tile.from(row, 0); };
+    return {at(standard), at(u), at(du), at(h), at(dz), at(g)};
+  }
 };
 
-// dx = (g - mean(g) - standard * mean(g * standard)) / deviation, where g = du * scale.
-void norm_backward(const float* du, const float* standard, const float* scale, float inverse,
-                   Index n, float* dx) {
-  auto g = [&](Index i) { return load(du + i) * load(scale + i); };
-  const float mean = sum_row(n, g) / n;
-  const float along = sum_row(n, [&](Index i) { return g(i) * load(standard + i); }) / n;
-  for (Index i = 0; i < n; i += kLanes) {
-    store(dx + i, (g(i) - mean - load(standard + i) * along) * inverse);
+// `rows` where they lie, if they are a tile as they stand, and else `spare`.
+Tile in_place(const Tensor& rows, Index first, Index count, Index width, Tile spare) {
+  const bool fits = is_padded_row(rows[first], width) && rows.is_evenly_spaced(first, count);
+  return fits ? Tile{floats(rows[first]), rows.strides[0]} : spare;
+}
+
+void stage_row(Pointer from, Index width, float* row) {
+  if (row != floats(from)) load_row(from, width, row);
+}
+
+// Leaves dz, for a layer with an activation or with another after it.
+void hidden_gradients(const DenseBackward& op, const Chunk& c, Index item, Index rows, Gemm& gemm,
+                      Scratch& scratch) {
+  const Index m = op.first.outputs, n = op.last.outputs, most = min(m, kBlockDepth);
+  const float* bias = load_row(op.first.bias[item], m, scratch);
+  const Right up{op.first.weight[item], m}, down{op.last.weight[item], n, true};
+  const Tile spare = take_tile(rows, most, scratch);
+  for (Index first = 0; first < m; first += most) {
+    const Index width = min(most, m - first), next = first + width;
+    const Tile h = op.has_two ? c.h.from(0, first) : spare, dz = c.dz.from(0, first);
+    auto times = [&](const Strip& s, Tile dh) {
+      const Tile slopes = dz.from(s.row, s.column);
+      for (Index r = 0; r < s.rows; ++r) multiply_rows(dh[r], slopes[r], s.columns, slopes[r]);
+    };
+    if (op.has_two) gemm.expect(down.from(0, first), width, n);
+    gemm.expect_epilogue({pointer_to(dz.data), dz.stride}, {});
+    gemm.multiply(c.u, up.from(0, first), rows, width, op.inputs, h, false, [&](const Strip& s) {
+      activate_rows(s.values, s.rows, s.columns, bias + first + s.column, op.activation,
+                    dz.from(s.row, s.column));
+      if (!op.has_two) times(s, c.g.from(s.row, first + s.column));
+    });
+    if (!op.has_two) continue;
+    gemm.expect(up.from(0, next), m - next, op.inputs);
+    gemm.expect_epilogue({pointer_to(dz.data), dz.stride}, {});
+    gemm.multiply(c.g, down.from(0, first), rows, width, n, spare, false,
+                  [&](const Strip& s) { times(s, s.values); });
   }
 }
 
-void row_gradients(const LinearBackward& op, const Chunk& chunk, Part part, Scratch& scratch) {
-  const Index item = chunk.first + part.first, rows = part.count, k = op.inputs, n = op.outputs;
-  const Tile standard = chunk.standard.from(part.first, 0), u = chunk.u.from(part.first, 0);
-  const Tile du = chunk.du.from(part.first, 0), dz = chunk.dz.from(part.first, 0);
+void row_gradients(const DenseBackward& op, const Chunk& c, Index item, Index rows,
+                   Scratch& scratch) {
+  const Index k = op.inputs, m = op.first.outputs, n = op.last.outputs;
+  const bool has_hidden = op.has_two || op.activation != Activation::kNone;
   const Norm norm(op.norm_scale[item], op.norm_bias[item], k, op.eps, scratch);
-  float *inverses = scratch.take(rows), *spare = scratch.take(padded(max(k, n)));
+  float *inverses = scratch.take(rows), *spare = scratch.take(padded(k));
   Gemm gemm(scratch);
 
   for (Index r = 0; r < rows; ++r) {
     if (op.d_residual) copy(op.cotangent[item + r], n, op.d_residual[item + r]);
-    if (op.activation == Activation::kNone && !chunk.dz_is_cotangent) {
-      load_row(op.cotangent[item + r], n, dz[r]);
-    }
+    stage_row(op.cotangent[item + r], n, c.g[r]);
     if (norm) {
-      inverses[r] = norm.standardize(op.x[item + r], standard[r]);
-      norm.affine(standard[r], u[r]);
-    } else if (op.d_weight || op.activation != Activation::kNone) {
-      load_row(op.x[item + r], k, u[r]);
+      inverses[r] = norm.standardize(op.x[item + r], c.standard[r]);
+      norm.affine(c.standard[r], c.u[r]);
+    } else if (op.first.d_weight || has_hidden) {
+      stage_row(op.x[item + r], k, c.u[r]);
     }
   }
-  if (op.activation != Activation::kNone) {
-    const float* bias = load_row(op.bias[item], n, scratch);
-    gemm.multiply(u, {op.weight[item], n}, rows, n, k, dz, false, [&](const Strip& strip) {
-      for (Index r = 0; r < strip.rows; ++r) {
-        const Pointer cotangent = op.cotangent[item + strip.row + r] + strip.column;
-        const float* dy = read_row(cotangent, strip.columns, spare);
-        float* z = strip.values[r];
-        for (Index i = 0; i < strip.columns; i += kLanes) {
-          const Vec shifted = load(z + i) + load(bias + strip.column + i);
-          store(z + i, load(dy + i) * slope(op.activation, shifted));
-        }
-      }
-    });
-  }
+  if (has_hidden) hidden_gradients(op, c, item, rows, gemm, scratch);
   if (!(op.d_x || op.d_norm_scale || op.d_norm_bias)) return;
-  gemm.multiply(dz, {op.weight[item], n, true}, rows, k, n, du);
+  gemm.multiply(c.dz, {op.first.weight[item], m, true}, rows, k, m, c.du);
   for (Index r = 0; op.d_x && r < rows; ++r) {
-    if (norm) norm_backward(du[r], standard[r], norm.scale(), inverses[r], k, spare);
-    write_row(norm ? spare : du[r], k, op.d_x[item + r]);
+    float* d_x = norm ? row_for(op.d_x[item + r], k, spare) : c.du[r];
+    if (norm) norm.gradient(c.du[r], c.standard[r], inverses[r], d_x);
+    write_row(d_x, k, op.d_x[item + r]);
   }
 }
 
-void add_row(const float* values, Index n, Pointer total) {
-  float* to = floats(total);
-  for (Index i = 0; i < n; ++i) to[i] += values[i];
+void add_weight_gradients(const DenseBackward& op, const Chunk& c, Index item, Index rows,
+                          Context& context) {
+  const Index k = op.inputs, m = op.first.outputs, n = op.last.outputs;
+  ChunkSums sums(rows);
+  sums.add_products(c.u, c.dz, k, m, op.first.d_weight[item], m);
+  if (op.has_two) sums.add_products(c.h, c.g, m, n, op.last.d_weight[item], n);
+  sums.add_rows(c.dz, {}, m, op.first.d_bias[item]);
+  if (op.has_two) sums.add_rows(c.g, {}, n, op.last.d_bias[item]);
+  sums.add_rows(c.du, c.standard, k, op.d_norm_scale[item]);
+  sums.add_rows(c.du, {}, k, op.d_norm_bias[item]);
+  sums.run(context);
 }
 
-// Adds the sums over rows of `term(row, column)` to kSumColumns columns of `total`.
-template <class Term>
-void add_column_sums(Pointer total, Index first, Index width, Index rows, const Term& term) {
-  if (!total || first >= width) return;
-  const Index count = min(kSumColumns, width - first);
-  float sums[kSumColumns] = {};
-  constexpr Index kBlock = 48;  // Summing in blocks keeps the rounding error from piling up.
-  for (Index start = 0; start < rows; start += kBlock) {
-    for (Index i = 0; i < count; i += kLanes) {
-      Vec block{};
-      for (Index r = start; r < min(rows, start + kBlock); ++r) block += term(r, first + i);
-      store(sums + i, load(sums + i) + block);
-    }
+void differentiate(const DenseBackward& op, Context& context) {
+  const LayerGradients &first = op.first, &last = op.last;
+  const Index run =
+      shared_run(first.weight, first.bias, first.d_weight, first.d_bias, last.weight, last.d_weight,
+                 last.d_bias, op.norm_scale, op.norm_bias, op.d_norm_scale, op.d_norm_bias);
+  const Index k = op.inputs, m = first.outputs, n = last.outputs;
+  const bool has_hidden = op.has_two || op.activation != Activation::kNone;
+  const Index most = min(run, ChunkSums::chunk_rows(3 * k + (has_hidden + op.has_two) * m + n));
+  auto tile = [&](Index width, bool is_used) {
+    const Index stride = is_used ? tile_stride(width) : 0;
+    return Tile{context.shared(most * stride), stride};
+  };
+  const Chunk spare{tile(k, static_cast<bool>(op.norm_scale)),
+                    tile(k, true),
+                    tile(k, true),
+                    tile(m, op.has_two),
+                    tile(m, has_hidden),
+                    tile(n, true)};
+
+  for (Index item = 0, rows; item < op.items; item += rows) {
+    // Chunks of even height, since a short last one would not repay packing the weights.
+    const Index left = run - item % run;
+    rows = ceil_div(left, ceil_div(left, most));
+    Chunk chunk = spare;
+    chunk.g = in_place(op.cotangent, item, rows, n, spare.g);
+    if (!op.norm_scale) chunk.u = in_place(op.x, item, rows, k, spare.u);
+    if (!op.norm_scale) chunk.du = in_place(op.d_x, item, rows, k, spare.du);
+    if (!has_hidden) chunk.dz = chunk.g;
+    const Partition parts(context, rows, rows, k, m, (k + op.has_two * n) * m, false);
+    context.parallel_for(parts.tasks(), [&](Index task, Scratch& scratch) {
+      const Part part = parts[task];
+      row_gradients(op, chunk.from(part.first), item + part.first, part.count, scratch);
+    });
+    add_weight_gradients(op, chunk, item, rows, context);
   }
-  add_row(sums, count, total + first);
-}
-
-void weight_gradients(const LinearBackward& op, const Chunk& chunk, Context& context) {
-  const Index item = chunk.first, k = op.inputs, n = op.outputs;
-  const Index across = ceil_div(n, kWeightColumns);
-  const Index tiles = op.d_weight ? ceil_div(k, kWeightRows) * across : 0;
-  context.parallel_for(tiles + ceil_div(max(k, n), kSumColumns), [&](Index task, Scratch& scratch) {
-    if (task >= tiles) {
-      const Index first = (task - tiles) * kSumColumns;
-      auto du = [&](Index r, Index i) { return load(chunk.du[r] + i); };
-      add_column_sums(op.d_bias[item], first, n, chunk.count,
-                      [&](Index r, Index i) { return load(chunk.dz[r] + i); });
-      add_column_sums(op.d_norm_bias[item], first, k, chunk.count, du);
-      add_column_sums(op.d_norm_scale[item], first, k, chunk.count,
-                      [&](Index r, Index i) { return du(r, i) * load(chunk.standard[r] + i); });
-      return;
-    }
-    const Index row = task / across * kWeightRows, rows = min(kWeightRows, k - row);
-    const Index column = task % across * kWeightColumns, columns = min(kWeightColumns, n - column);
-    const Tile sums = take_tile(rows, columns, scratch);
-    Gemm(scratch).multiply({chunk.u.data + row, chunk.u.stride, true},
-                           {pointer_to(chunk.dz.data + column), chunk.dz.stride}, rows, columns,
-                           chunk.count, sums);
-    for (Index r = 0; r < rows; ++r) {
-      add_row(sums[r], columns, op.d_weight[item] + ((row + r) * n + column));
-    }
-  });
 }
 
 }  // namespace
 
-void run(const LinearBackward& op, Context& context) {
-  const Index run = shared_run(op.weight, op.bias, op.norm_scale, op.norm_bias, op.d_weight,
-                               op.d_bias, op.d_norm_scale, op.d_norm_bias);
-  const Index narrow = tile_stride(op.inputs), wide = tile_stride(op.outputs);
-  const Index fitting = kChunkFloats / (3 * narrow + wide) / kBlockDepth * kBlockDepth;
-  const Index most = min(run, min(max(fitting, kBlockDepth), 8 * kBlockDepth));
-  auto tile = [&](Index stride) { return Tile{context.shared(most * stride), stride}; };
-  const Tile dz = tile(wide);
-  Chunk chunk{0, 0, tile(op.norm_scale ? narrow : 0), tile(narrow), tile(narrow), dz, false};
-
-  for (; chunk.first < op.items; chunk.first += chunk.count) {
-    chunk.count = min(most, run - chunk.first % run);
-    const Pointer cotangent = op.cotangent[chunk.first];
-    chunk.dz_is_cotangent = op.activation == Activation::kNone &&
-                            is_padded_row(cotangent, op.outputs) &&
-                            op.cotangent.is_evenly_spaced(chunk.first, chunk.count);
-    chunk.dz = chunk.dz_is_cotangent ? Tile{floats(cotangent), op.cotangent.strides[0]} : dz;
-    const Partition parts(context, chunk.count, chunk.count, op.inputs, op.outputs,
-                          op.inputs * op.outputs, false);
-    context.parallel_for(parts.tasks(), [&](Index task, Scratch& scratch) {
-      row_gradients(op, chunk, parts[task], scratch);
-    });
-    weight_gradients(op, chunk, context);
-  }
-}
+void run(const LinearBackward& op, Context& context) { differentiate(op, context); }
+void run(const MlpBackward& op, Context& context) { differentiate(op, context); }
 
 }  // namespace jaxops::JAXOPS_VARIANT

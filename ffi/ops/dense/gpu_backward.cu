@@ -1,12 +1,14 @@
-// The gradients of `linear`, GPU.
+// The gradients of `linear` and `mlp`, GPU.
 //
 // What:   with h = layer_norm(x) and g = cotangent * activation'(h weight + bias),
-//         d_weight = h^T g, d_bias = sum of g, d_h = g weight^T, and the norm's from d_h.
+//         d_weight = h^T g, d_bias = sum of g, d_h = g weight^T, and the norm's from d_h. An MLP
+//         first makes its hidden layer again, and that layer's gradient then takes its place.
 // Tiling: one launch for each. h, g and d_h pass through the workspace, where they are needed.
 //         Sums over rows are cut as sums.h says, so their bits follow from the shapes alone.
 #include "ffi/gpu/elementwise.h"
 #include "ffi/gpu/sums.h"
 #include "ffi/ops/dense/gpu.h"
+#include "ffi/ops/dense/gpu_backward.h"
 #include "ffi/ops/dense/op.h"
 #include "ffi/ops/norm/gpu.h"
 
@@ -52,90 +54,71 @@ struct WeightProblem {
   };
 };
 
-void weight_gradient(const Context& context, const LinearBackward& op, const Tensor& h,
-                     const Tensor& g) {
-  const Grouping by{op.d_weight};
-  const Index tiles = ceil_div(op.inputs, kGemmSide) * ceil_div(op.outputs, kGemmSide);
-  const Parts parts(context, by, op.d_weight, op.inputs * op.outputs, tiles);
-  run_gemm(context, h, WeightProblem{by(h), by(g), parts, op.outputs}, parts.count(), op.inputs,
-           op.outputs);
-  parts.join(context);
+// `g` is the gradient of the layer's result, before any activation.
+void layer_gradients(const Context& context, const LayerGradients& layer, const Tensor& input,
+                     const Tensor& g, const Tensor& d_input) {
+  if (layer.d_weight)
+    weight_gradient(context, input, g, layer.inputs, layer.outputs, layer.d_weight);
+  if (layer.d_bias) sum_rows(context, g, layer.outputs, layer.d_bias);
+  if (d_input) input_gradient(context, g, layer.weight, layer.inputs, layer.outputs, d_input);
 }
 
-// From the gradient of a norm's result, makes that of its input and the terms of its scale's.
-struct NormGradientBody {
-  static constexpr int kBlocks = 1;
-  Tensor d_h, scale, d_x, scale_terms;
-  float eps;
-
-  template <class T, int kHeld>
-  JAXOPS_DEVICE void operator()(Index item, const Row<T, kHeld>& row) const {
-    constexpr int N = kPerChunk<T>;
-    const Moments moments = row.moments(eps);
-    const float* gradient = item_of<float>(d_h, item);
-    const Pointer scales = scale[item], terms = scale_terms[item], out = d_x[item];
-    float along_ones = 0.0f, along_x = 0.0f;
-    row.each([&](Index column, int count, Floats<N> x) {
-      const auto d = Chunk<float, N>::load(gradient + column, count).floats();
-      const auto s = load<N>(scales + column, count);
-      JAXOPS_EACH(i, N) {
-        x[i] = d[i] * moments.standardize(x[i]);
-        along_ones += d[i] * s[i];
-        along_x += x[i] * s[i];
-      }
-      if (terms) Chunk<float, N>::of(x).store(typed<float>(terms) + column, count);
-    });
-    along_ones = row.mean_of(along_ones);
-    along_x = row.mean_of(along_x);
-    if (!out) return;
-    row.each([&](Index column, int count, Floats<N> x) {
-      const auto d = Chunk<float, N>::load(gradient + column, count).floats();
-      const auto s = load<N>(scales + column, count);
-      JAXOPS_EACH(i, N) {
-        x[i] = d[i] * s[i] - along_ones - moments.standardize(x[i]) * along_x;
-        x[i] *= moments.inverse_deviation;
-      }
-      Chunk<T>::of(x).store(typed<T>(out) + column, count);
-    });
-  }
-};
-
-}  // namespace
-
-void run(const LinearBackward& op, Context& context) {
-  require_one_dtype("`x`, its gradient, `weight` and `cotangent`", op.x,
-                    {op.d_x, op.weight, op.cotangent});
+void differentiate(const DenseBackward& op, Context& context) {
+  const LayerGradients& first = op.first;
+  require_one_dtype("`x`, its gradient, the weights and `cotangent`", op.cotangent,
+                    {op.x, op.d_x, first.weight, op.last.weight});
   const Tensor none = absent(op.x);
   const DType dtype = op.x.base.dtype;
   const bool has_norm = static_cast<bool>(op.norm_scale);
   const bool has_activation = op.activation != Activation::kNone;
-  // `_linear_workspace` in jaxops/ops/_dense.py makes room for these.
+  // `_linear_workspace` and `_mlp_workspace` in jaxops/ops/_dense.py make room for these.
   const Tensor h = has_norm ? context.take_rows(op.x, op.inputs, dtype) : op.x;
   const Tensor d_h = has_norm ? context.take_rows(op.x, op.inputs, DType::kF32) : op.d_x;
-  const Tensor terms = op.d_norm_scale ? context.take_rows(op.x, op.inputs, DType::kF32) : none;
-  const Tensor g = has_activation ? context.take_rows(op.x, op.outputs, dtype) : op.cotangent;
+  const Tensor g =
+      has_activation || op.has_two ? context.take_rows(op.x, first.outputs, dtype) : op.cotangent;
+  auto first_layer = [&](const Tensor& cotangent) {
+    const Epilogue epilogue{first.bias, none, cotangent, g, op.activation};
+    run_layer<false>(context,
+                     {h, none, none, first.weight, epilogue, op.inputs, first.outputs, 0.0f});
+  };
 
-  if (op.d_residual) copy_rows(context, op.cotangent, op.d_residual, op.items, op.outputs);
-  if (has_norm && (has_activation || op.d_weight)) {
+  if (op.d_residual) copy_rows(context, op.cotangent, op.d_residual, op.items, op.last.outputs);
+  if (has_norm && (has_activation || first.d_weight || op.last.d_weight)) {
     normalize(context, {op.x, op.norm_scale, op.norm_bias, h, op.eps, Activation::kNone}, op.items,
               op.inputs);
   }
-  if (has_activation) {
-    const Epilogue slopes{op.bias, none, op.cotangent, g, op.activation};
-    run_layer<false>(context, {h, none, none, op.weight, slopes, op.inputs, op.outputs, 0.0f});
+  if (op.has_two) {
+    if (op.last.d_weight) first_layer(none);
+    layer_gradients(context, op.last, g, op.cotangent, g);
   }
-  if (op.d_weight) weight_gradient(context, op, h, g);
-  if (op.d_bias) sum_rows(context, g, op.outputs, op.d_bias);
-  if (op.d_x || op.d_norm_scale || op.d_norm_bias) {
-    const Epilogue plain{none, none, none, d_h, Activation::kNone};
-    run_layer<true>(context, {g, none, none, op.weight, plain, op.outputs, op.inputs, 0.0f});
+  if (has_activation) first_layer(op.has_two ? g : op.cotangent);
+  layer_gradients(context, first, h, g, op.d_x || op.d_norm_scale || op.d_norm_bias ? d_h : none);
+  if (has_norm) {
+    differentiate_norm(context,
+                       {op.x, op.norm_scale, d_h, op.d_x, op.d_norm_scale, op.d_norm_bias, op.eps},
+                       op.items, op.inputs);
   }
-  if (has_norm && (op.d_x || op.d_norm_scale)) {
-    for_each_row(context, op.x, op.items, op.inputs,
-                 NormGradientBody{d_h, op.norm_scale, op.d_x, terms, op.eps});
-  }
-  if (op.d_norm_scale) sum_rows(context, terms, op.inputs, op.d_norm_scale);
-  if (op.d_norm_bias) sum_rows(context, d_h, op.inputs, op.d_norm_bias);
 }
+
+}  // namespace
+
+void weight_gradient(const Context& context, const Tensor& x, const Tensor& g, Index inputs,
+                     Index outputs, const Tensor& d_weight) {
+  const Grouping by{d_weight};
+  const Index tiles = ceil_div(inputs, kGemmSide) * ceil_div(outputs, kGemmSide);
+  const Parts parts(context, by, d_weight, inputs * outputs, tiles);
+  run_gemm(context, x, WeightProblem{by(x), by(g), parts, outputs}, parts.count(), inputs, outputs);
+  parts.join(context);
+}
+
+void input_gradient(const Context& context, const Tensor& g, const Tensor& weight, Index inputs,
+                    Index outputs, const Tensor& d_x) {
+  const Tensor none = absent(g);
+  const Epilogue plain{none, none, none, d_x, Activation::kNone};
+  run_layer<true>(context, {g, none, none, weight, plain, outputs, inputs, 0.0f});
+}
+
+void run(const LinearBackward& op, Context& context) { differentiate(op, context); }
+void run(const MlpBackward& op, Context& context) { differentiate(op, context); }
 
 }  // namespace jaxops::gpu

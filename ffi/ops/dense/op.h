@@ -5,7 +5,7 @@
 
 namespace jaxops {
 
-// The operands that `linear`, its gradient and `mlp` have in common.
+// The operands that `linear`, `mlp` and their gradients have in common.
 struct DenseInput {
   Tensor x, norm_scale, norm_bias;
   Index items, inputs;
@@ -42,36 +42,72 @@ struct Linear : LinearInput {
   explicit Linear(Call& call) : LinearInput(call), out(call.output("out", "n")) {}
 };
 
-struct LinearBackward : LinearInput {
-  Tensor cotangent, d_x, d_residual, d_weight, d_bias, d_norm_scale, d_norm_bias;
-
-  explicit LinearBackward(Call& call)
-      : LinearInput(call),
-        cotangent(call.input("cotangent", "n")),
-        d_x(call.optional_output("x", "k")),
-        d_residual(call.optional_output("residual", "n")),
-        d_weight(call.optional_sum("weight", "kn")),
-        d_bias(call.optional_sum("bias", "n")),
-        d_norm_scale(call.optional_sum("norm_scale", "k")),
-        d_norm_bias(call.optional_sum("norm_bias", "k")) {
-    call.require(norm_scale || !(d_norm_scale || d_norm_bias), "there is no norm to differentiate");
-  }
-};
-
-struct Mlp : DenseInput {
-  Tensor weight1, bias1, weight2, bias2, residual, out;
+struct MlpInput : DenseInput {
+  Tensor weight1, bias1, weight2, bias2, residual;
   Index hidden, outputs;
 
-  explicit Mlp(Call& call)
+  explicit MlpInput(Call& call)
       : DenseInput(call),
         weight1(call.input("weight1", "km")),
         bias1(call.optional_input("bias1", "m")),
         weight2(call.input("weight2", "mn")),
         bias2(call.optional_input("bias2", "n")),
         residual(call.optional_input("residual", "n")),
-        out(call.output("out", "n")),
         hidden(call.size('m')),
         outputs(call.size('n')) {}
+};
+
+struct Mlp : MlpInput {
+  Tensor out;
+
+  explicit Mlp(Call& call) : MlpInput(call), out(call.output("out", "n")) {}
+};
+
+// One layer's weights, and those of their gradients that are wanted.
+struct LayerGradients {
+  Tensor weight, bias, d_weight, d_bias;
+  Index inputs, outputs;
+};
+
+// The gradient of one layer, or of two.
+struct DenseBackward : DenseInput {
+  Tensor cotangent, d_x, d_residual, d_norm_scale, d_norm_bias;
+  LayerGradients first{}, last{};  // The same, if there is one.
+  bool has_two = false;
+
+  DenseBackward(Call& call, const DenseInput& input)
+      : DenseInput(input),
+        cotangent(call.input("cotangent", "n")),
+        d_x(call.optional_output("x", "k")),
+        d_residual(call.optional_output("residual", "n")),
+        d_norm_scale(call.optional_sum("norm_scale", "k")),
+        d_norm_bias(call.optional_sum("norm_bias", "k")) {
+    call.require(norm_scale || !(d_norm_scale || d_norm_bias), "there is no norm to differentiate");
+  }
+};
+
+struct LinearBackward : DenseBackward {
+  explicit LinearBackward(Call& call) : LinearBackward(call, LinearInput(call)) {}
+
+  LinearBackward(Call& call, const LinearInput& op) : DenseBackward(call, op) {
+    first = last = {
+        op.weight, op.bias,   call.optional_sum("weight", "kn"), call.optional_sum("bias", "n"),
+        inputs,    op.outputs};
+  }
+};
+
+struct MlpBackward : DenseBackward {
+  explicit MlpBackward(Call& call) : MlpBackward(call, MlpInput(call)) {}
+
+  MlpBackward(Call& call, const MlpInput& op) : DenseBackward(call, op) {
+    first = {
+        op.weight1, op.bias1, call.optional_sum("weight1", "km"), call.optional_sum("bias1", "m"),
+        inputs,     op.hidden};
+    last = {
+        op.weight2, op.bias2,  call.optional_sum("weight2", "mn"), call.optional_sum("bias2", "n"),
+        op.hidden,  op.outputs};
+    has_two = true;
+  }
 };
 
 }  // namespace jaxops

@@ -16,21 +16,37 @@ struct Softmax {
         width(call.size('c')) {}
 };
 
-struct LayerNorm {
-  Tensor x, scale, bias, out;
+struct LayerNormInput {
+  Tensor x, scale, bias;
   Index items, width;
   float eps;
   bool gelu;
 
-  explicit LayerNorm(Call& call)
+  explicit LayerNormInput(Call& call)
       : x(call.input("x", "c")),
         scale(call.input("scale", "c")),
         bias(call.input("bias", "c")),
-        out(call.output("out", "c")),
         items(call.items()),
         width(call.size('c')),
         eps(call.real("eps")),
         gelu(call.integer("gelu", 0, 1)) {}
+};
+
+struct LayerNorm : LayerNormInput {
+  Tensor out;
+
+  explicit LayerNorm(Call& call) : LayerNormInput(call), out(call.output("out", "c")) {}
+};
+
+struct LayerNormBackward : LayerNormInput {
+  Tensor cotangent, d_x, d_scale, d_bias;
+
+  explicit LayerNormBackward(Call& call)
+      : LayerNormInput(call),
+        cotangent(call.input("cotangent", "c")),
+        d_x(call.optional_output("x", "c")),
+        d_scale(call.optional_sum("scale", "c")),
+        d_bias(call.optional_sum("bias", "c")) {}
 };
 
 }  // namespace jaxops

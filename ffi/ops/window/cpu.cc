@@ -173,7 +173,7 @@ class Worker {
     const Index rows = 3 * quarter_ + padded(c);
     multiply<Form::kPacked>(w_.product(op_.expand, 0, rows, cells_in_, op_.low, cells_out_), cells);
     w_.to_fp8(cells_out_, rows, cells);
-    columns_to_rows(cells_out_, rows, cells, cell_rows_);
+    transpose_tile(cells_out_, rows, cells, cell_rows_);
     for (Index cell = 0; cell < cells; ++cell) {
       const Index corner = corner_of(cell);
       for (int quadrant = 0; quadrant < 4; ++quadrant) {
@@ -189,7 +189,7 @@ class Worker {
     if (op_.out && op_.out.base.dtype != DType::kE4M3) {  // Which would round them itself.
       op_.rounds_output ? w_.to_fp8(x_, width, count) : w_.to_f16(x_, width, count);
     }
-    columns_to_rows(x_, width, count, rows_);
+    transpose_tile(x_, width, count, rows_);
     const Pointer map = op_.out[item_];
     for (Index j = 0; map && j < count; ++j) {
       const Index pixel = op_.pools ? cell_target(j) : now_.targets[j];
@@ -214,7 +214,7 @@ class Worker {
       transform_each(cells_out_, width, cells,
                      [](Vec z) { return round_to_fp8(clip(z, kMergeBound)); });
     }
-    columns_to_rows(cells_out_, width, cells, cell_rows_);
+    transpose_tile(cells_out_, width, cells, cell_rows_);
     for (Index cell = 0; cell < cells; ++cell) {
       const Index pixel = cell_target(cell);
       if (pixel >= 0) write_row(cell_rows_[cell], width, op_.merged[item_] + pixel * width);

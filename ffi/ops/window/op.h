@@ -69,10 +69,10 @@ struct WindowLayer {
   Index norms[2];  // Where each scale lies in `vectors`. Its bias follows it.
   Index matrix_size = 0, vector_size = 0;
 
-  explicit WindowLayer(Call& call) {
+  explicit WindowLayer(Call& call, bool has_results = true) {
     read_sizes(call);
     place_weights();
-    read_buffers(call);
+    read_buffers(call, has_results);
   }
 
   JAXOPS_INLINE bool reflects() const { return kind >= WindowKind::kL2; }
@@ -149,7 +149,7 @@ struct WindowLayer {
     vector_size += heads ? 2 * (before + after) : 0;
   }
 
-  void read_buffers(Call& call) {
+  void read_buffers(Call& call, bool has_results) {
     const Tensor absent{{}, 1, {1}, {0}};
     call.set_size('c', features ? features : channels);
     call.set_size('l', low);
@@ -186,8 +186,33 @@ struct WindowLayer {
     call.set_size('y', h / 2);
     call.set_size('x', w / 2);
     const bool only_merges = !(heads || features || low);
-    out = only_merges ? absent : call.output("out", pools ? "yxo" : "hwo");
-    merged = merged_width ? call.output("merged", "yxm") : absent;
+    out = only_merges || !has_results ? absent : call.output("out", pools ? "yxo" : "hwo");
+    merged = merged_width && has_results ? call.output("merged", "yxm") : absent;
+  }
+};
+
+// Of a block alone, in which no token is the reflection of another.
+struct WindowBlockBackward : WindowLayer {
+  Tensor cotangent, d_x, d_branch_scales, d_matrices, d_vectors, d_table;
+
+  explicit WindowBlockBackward(Call& call)
+      : WindowLayer(call, false),
+        cotangent(call.input("cotangent", "hwo")),
+        d_x(call.optional_output("x", "hwc")),
+        d_branch_scales(call.optional_sum("branch_scales", "2")),
+        d_matrices(call.optional_sum("matrices", "ng")),
+        d_vectors(call.optional_sum("vectors", "v")),
+        d_table(call.optional_sum("table", "Htt")) {
+    call.require(heads && !(features || low || merged_width || pools), "it takes a block alone");
+    call.require(window <= 16 && matrix_size <= 1 << 20, "the block is too large");
+    call.require(table || !d_table, "there is no table to differentiate");
+    call.require(
+        !reflects() || !(offset || shift[0] || shift[1] || rows % window || columns % window),
+        "this kind needs whole windows and no offset");
+    call.require(x.base.dtype != DType::kE4M3 && cotangent.base.dtype != DType::kE4M3 &&
+                     d_x.base.dtype != DType::kE4M3,
+                 "the maps must not be e4m3");
+    call.require(branch_scales.base.dtype == DType::kF32, "`branch_scales` must be f32");
   }
 };
 

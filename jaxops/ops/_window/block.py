@@ -1,7 +1,8 @@
 """`window_block`, and the packing of its weights."""
 
-from collections.abc import Sequence
-from dataclasses import asdict
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, replace
 from typing import Any, Literal, TypeAlias
 
 import jax.numpy as jnp
@@ -10,13 +11,14 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxops._core import options
-from jaxops._core.op import as_array
+from jaxops._core.op import as_array, as_typed
 from jaxops._core.plan import Preference
 from jaxops._core.pytree import pytree, static
 from jaxops._core.selection import Implementation
+from jaxops._core.signature import FLOAT_NAMES
 from jaxops.ops._fp8 import FP8, WITH_FP8
-from jaxops.ops._window import reference
-from jaxops.ops._window.declare import check, declare, pack
+from jaxops.ops._window import parts
+from jaxops.ops._window.declare import BEYOND_GPU, check, declare, pack
 from jaxops.ops._window.layout import (
     FP8_KIND,
     HIERA,
@@ -27,6 +29,7 @@ from jaxops.ops._window.layout import (
     WIDEST,
     Layout,
     Pair,
+    padded,
 )
 
 Kind: TypeAlias = Literal["swin", "hiera", "l2", "fp8"]
@@ -34,6 +37,8 @@ Offset: TypeAlias = int | tuple[Any, Any] | Int[Array, "*#b 2"]
 
 _OP = "window_block"
 _MOST_CPU_WEIGHTS = 2**22  # The two tie at 512 channels, and smaller ops win at 768.
+_TILE_TOKENS = 64  # `kTileTokens` in ffi/ops/window/backward.h.
+_GPU_WORKERS = 256  # Blocks for the backward kernel: about two for each multiprocessor.
 # That of "l2" only keeps a token of zeros from becoming NaN.
 _EPS = {SWIN: 1e-5, HIERA: 1e-6, L2: 1e-12, FP8_KIND: 2.0**-13}
 _PARTS = {SWIN: (3,), HIERA: (3,), L2: (3, 1), FP8_KIND: (2,)}
@@ -60,7 +65,28 @@ def _outgrows_the_cache(kind: int, matrices: Any, **_: Any) -> bool:
     return kind in (SWIN, HIERA) and matrices.shape[-2] * matrices.shape[-1] > _MOST_CPU_WEIGHTS
 
 
-_window_block = declare(
+def _workspace(
+    role: str, x: Any, matrices: Any, vectors: Any, window: int, heads: int, **o: Any
+) -> int:
+    """A tile and a sum of every gradient, for each worker. See ffi/ops/window/gpu_backward.cu."""
+    if role == "forward":
+        return 0
+    windows, side = max(_TILE_TOKENS // window**2, 1), padded(window**2, 16)
+    widths = (
+        8 * padded(o["channels"]) + 8 * heads * padded(o["head_width"]) + 2 * padded(o["hidden"])
+    )
+    tile = (windows * window**2 + 16) * (widths + (2 * heads + 2) * side + 256)
+    sums = math.prod(matrices.shape[-2:]) + vectors.shape[-1] + heads * side**2 + 16
+    tiles = -(-math.prod(-(-n // window) + 1 for n in x.shape[-3:-1]) // windows)
+    return min(tiles, -(-_GPU_WORKERS // max(math.prod(x.shape[:-3]), 1))) * (tile + sums)
+
+
+_IN_PARTS = Preference(
+    "for stages besides the block, reflection, FP8 maps and large blocks",
+    parts.is_beyond_backward,
+    lambda **arguments: parts.for_backward(_window_block, **arguments),
+)
+_window_block: Callable[..., Any] = declare(
     _OP,
     {
         "x": "*b h w c",
@@ -71,7 +97,13 @@ _window_block = declare(
     },
     ("out", "merged"),
     optional=("coarse", "offset", "branch_scales", "table"),
-    cpu=Preference("for very wide blocks", _outgrows_the_cache, reference.in_parts),
+    preferences={
+        "cpu": Preference("for very wide blocks", _outgrows_the_cache, parts.in_parts),
+        "gpu": replace(BEYOND_GPU, instead=parts.in_parts),
+    },
+    has_backward=True,
+    backward_limits={"cpu": _IN_PARTS, "gpu": _IN_PARTS},
+    gpu_workspace=_workspace,
 )
 
 
@@ -104,14 +136,14 @@ def _layout(kind: int, window: int, heads: int, pairs: dict, table: Any, eps: fl
         arrays |= {first: (pair[0], _AXES[name][0]), f"{name}_bias": (pair[1], _AXES[name][1])}
     sizes = check(_OP, **arrays, table=(table, f"{heads} {window**2} {window**2}"))
     c, o, inner = sizes["c"], sizes["o"], sizes["inner"]
-    parts, rest = divmod(sizes["qkv"], inner)
+    count, rest = divmod(sizes["qkv"], inner)
     _require(
-        parts in _PARTS[kind] and not rest,
+        count in _PARTS[kind] and not rest,
         f"`qkv` has {sizes['qkv']} outputs, but must have {' or '.join(map(str, _PARTS[kind]))} "
         f"times the {inner} inputs of `projection`",
     )
     _require(inner % heads == 0, f"`heads` must divide the {inner} inputs of `projection`")
-    _require(parts > 1 or table is not None, "static attention needs a `table`")
+    _require(count > 1 or table is not None, "static attention needs a `table`")
     _require(c == o or "shortcut" in pairs, f"`projection` must have {c} outputs, not {o}")
     if "embed1" in pairs and "embed2" not in pairs:
         _require(sizes["e"] == c, f"`embed` must have {c} outputs, not {sizes['e']}")
@@ -126,7 +158,7 @@ def _layout(kind: int, window: int, heads: int, pairs: dict, table: Any, eps: fl
         embedded=sizes["e"] if "embed2" in pairs else 0,
         heads=heads,
         head_width=inner // heads,
-        parts=parts,
+        parts=count,
         pools="shortcut" in pairs,
         eps=eps,
         **{name: sizes.get(name, 0) for name in ("features", "low", "hidden", "merged")},
@@ -250,6 +282,10 @@ def window_block(
     )
     if x.dtype == FP8 and layout.kind != FP8_KIND:
         raise TypeError(f'{_OP}: `x` may be FP8 only for kind "fp8", not "{KINDS[layout.kind]}".')
+    if branch_scales is not None:  # Their gradient is a sum over the map, and so f32.
+        branch_scales = as_typed(_OP, "branch_scales", branch_scales, FLOAT_NAMES)
+        if branch_scales.dtype.itemsize < 4:
+            branch_scales = branch_scales.astype("f4")
     traced, shift = _split_offset(offset, layout.window)
     return _window_block(
         x,

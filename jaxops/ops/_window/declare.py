@@ -14,21 +14,30 @@ from jaxops._core.signature import Spec, match
 from jaxops.ops._fp8 import FP8, WITH_FP8, round_to_f16, round_to_fp8
 from jaxops.ops._math import halved
 from jaxops.ops._window import reference
-from jaxops.ops._window.layout import FP8_KIND, WIDEST, Layout, Pair, padded
-
-# The limits of ffi/ops/window/gpu.cu.
-_GPU_TOKENS, _GPU_CHANNELS, _GPU_F32_CHANNELS = 64, 256, 128
+from jaxops.ops._window.layout import (
+    FP8_KIND,
+    GPU_CHANNELS,
+    GPU_F32_CHANNELS,
+    GPU_TOKENS,
+    WIDEST,
+    Layout,
+    Pair,
+    padded,
+)
 
 
 def _is_beyond_gpu(x: Any = None, coarse: Any = None, **sizes: Any) -> bool:
     is_f32 = (coarse if x is None else x).dtype == "float32" and sizes["kind"] != FP8_KIND
     width = max(sizes[name] for name in ("features", "embedded", "channels", "outputs"))
     return (
-        sizes["window"] ** 2 > _GPU_TOKENS
-        or width > (_GPU_F32_CHANNELS if is_f32 else _GPU_CHANNELS)
-        or sizes["low"] > _GPU_CHANNELS
+        sizes["window"] ** 2 > GPU_TOKENS
+        or width > (GPU_F32_CHANNELS if is_f32 else GPU_CHANNELS)
+        or sizes["low"] > GPU_CHANNELS
         or sizes["pools"]  # The kernel would work out each cell four times.
     )
+
+
+BEYOND_GPU = Preference("for pooling, and past the limits of a GPU", _is_beyond_gpu)
 
 
 def _dtypes(names: tuple[str, ...], x: Any = None, coarse: Any = None, **sizes: Any) -> dict:
@@ -38,7 +47,9 @@ def _dtypes(names: tuple[str, ...], x: Any = None, coarse: Any = None, **sizes: 
     return {name: made[name] for name in names if name in made}
 
 
-def _factor_dtype(kind: int, x: Any = None, coarse: Any = None, **_: Any) -> Any:
+def _factor_dtype(role: str, kind: int, x: Any = None, coarse: Any = None, **_: Any) -> Any:
+    if role == "backward":
+        return jnp.float32
     return FP8 if kind == FP8_KIND else (coarse if x is None else x).dtype
 
 
@@ -62,12 +73,11 @@ def declare(
     inputs: Mapping[str, str],
     outputs: tuple[str, ...],
     optional: tuple[str, ...] = (),
+    preferences: Mapping[str, Preference] | None = None,
     **more: Any,
 ) -> Callable[..., Any]:
     """The op takes `inputs`, then the packed matrices and vectors, and a `Layout`'s options."""
     axes = {"out": "*b rows columns o", "merged": "*b y x m"}
-    instead = reference.in_parts if "table" in inputs else None
-    beyond = Preference("for pooling, and past the limits of a GPU", _is_beyond_gpu, instead)
     return define_op(
         name,
         inputs={**inputs, "matrices": "lines 32", "vectors": "values"},
@@ -78,9 +88,10 @@ def declare(
         same_dtype=("x", "coarse"),
         derive=_sizes,
         reference=reference.layer,
-        prefer_reference={"gpu": beyond, **more},
+        prefer_reference={"gpu": BEYOND_GPU, **(preferences or {})},
         factors=("matrices",),
         factor_dtype=_factor_dtype,
+        **more,
     )
 
 

@@ -1,4 +1,4 @@
-"""What a window layer computes: in plain JAX, and from smaller ops. See docs/windows.md."""
+"""What a window layer computes, in plain JAX. See docs/windows.md."""
 
 import math
 from typing import Any
@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxops.ops._attention import attention
-from jaxops.ops._dense import linear, mlp
 from jaxops.ops._fp8 import clip, round_to_f16, round_to_fp8
 from jaxops.ops._math import ACTIVATIONS, normalize, plus, pool_cells
 from jaxops.ops._window.grid import Grid
@@ -54,12 +52,16 @@ def _gather_cells(x: Array) -> Array:
     return x.reshape(h, 2, w, 2, c).swapaxes(1, 2).reshape(h, w, 4 * c)
 
 
-class _Stages:
-    """The stages of one call, on one map."""
+class Stages:
+    """The stages of one call, on one map. It takes the op's arguments by name."""
 
-    def __init__(self, size: tuple[int, ...], arrays: dict[str, Any], options: dict) -> None:
+    def __init__(self, x: Any = None, coarse: Any = None, **options: Any) -> None:
+        names = ("offset", "branch_scales", "matrices", "vectors", "table")
+        arrays = {name: options.pop(name, None) for name in names}
         shift, self.rounds_output = options.pop("shift"), options.pop("round_output")
         offset = shift if arrays["offset"] is None else arrays["offset"]
+        size = x.shape[:2] if x is not None else tuple(2 * s for s in coarse.shape[:2])
+        self.x, self.coarse = x, coarse
         self.layout = layout = Layout(**options)
         self.weights = layout.unpack(arrays["matrices"], arrays["vectors"])
         self.grid = Grid(size, layout.window, [layout.grid_offset(i) for i in offset], layout.cell)
@@ -120,6 +122,14 @@ class _Stages:
             weights = self.f16(weights * (1 / weights.sum(-1, keepdims=True)))
         return self.join(jnp.einsum("whqk,wkhd->wqhd", weights, self.f16(v)))
 
+    def widen(self, x: Array, coarse: Array | None) -> Array:
+        """The reflected map, out to the windows' edges, plus the expanded one."""
+        wide = self.grid.pad(x, "reflect")
+        if coarse is None:
+            return wide
+        # It reflects on its own grid.
+        return self.f16(wide + _spread_cells(self.grid.pad(coarse, "reflect", 2)))
+
     def block(self, x: Array, coarse: Array | None) -> Array:
         grid, kind = self.grid, self.layout.kind
         if kind in (SWIN, HIERA):
@@ -127,9 +137,7 @@ class _Stages:
             attended = self.attend(grid.pad(u, "constant"))
             x = pool_cells(self.dense("shortcut", u)) if self.layout.pools else x
         else:
-            wide = grid.pad(x, "reflect")
-            if coarse is not None:  # It reflects on its own grid.
-                wide = self.f16(wide + _spread_cells(grid.pad(coarse, "reflect", 2)))
+            wide = self.widen(x, coarse)
             attended, x = self.attend(self.norm("norm1", wide)), grid.crop(wide)
         x = self.add(x, self.dense("projection", attended), 0)
         hidden = self.dense("up", self.norm("norm2", x))
@@ -140,56 +148,25 @@ class _Stages:
         merged = self.dense("merge", _gather_cells(y))
         return self.fp8(clip(merged, MERGE_BOUND)) if self.layout.kind == FP8_KIND else merged
 
-
-def _stages(x: Array | None, coarse: Any, arguments: dict[str, Any]) -> _Stages:
-    names = ("offset", "branch_scales", "matrices", "vectors", "table")
-    arrays = {name: arguments.pop(name, None) for name in names}
-    size = x.shape[:2] if x is not None else tuple(2 * s for s in coarse.shape[:2])
-    return _Stages(size, arrays, arguments)
-
-
-def layer(x: Any = None, coarse: Array | None = None, **arguments: Any) -> list[Array]:
-    """The layer's map if a stage before the merge makes one, and then the merged map if any."""
-    stages = _stages(x, coarse, arguments)
-    layout = stages.layout
-    if layout.features:
-        x = stages.embed(x)
-    if coarse is not None:
-        coarse = stages.fp8(stages.dense("expand", coarse))
-    if not layout.heads:
+    def run(self) -> list[Array]:
+        """The layer's map if a stage before the merge makes one, and then the merged map if any."""
+        x, coarse, layout = self.x, self.coarse, self.layout
+        if layout.features:
+            x = self.embed(x)
         if coarse is not None:
-            x = stages.f16(plus(_spread_cells(coarse), x))
-        return [stages.merge(x) if layout.merged else x]
-    if x.size:
-        y = stages.block(x, coarse)
-    else:  # There is nothing to reflect.
-        y = jnp.zeros((*(s // (1 + layout.pools) for s in x.shape[:2]), layout.outputs), x.dtype)
-    out = stages.fp8(y) if stages.rounds_output else stages.f16(y)
-    return [out, stages.merge(y)] if layout.merged else [out]
+            coarse = self.fp8(self.dense("expand", coarse))
+        if not layout.heads:
+            if coarse is not None:
+                x = self.f16(plus(_spread_cells(coarse), x))
+            return [self.merge(x) if layout.merged else x]
+        if x.size:
+            y = self.block(x, coarse)
+        else:  # There is nothing to reflect.
+            size = (s // (1 + layout.pools) for s in x.shape[:2])
+            y = jnp.zeros((*size, layout.outputs), x.dtype)
+        out = self.fp8(y) if self.rounds_output else self.f16(y)
+        return [out, self.merge(y)] if layout.merged else [out]
 
 
-def in_parts(**arguments: Any) -> list[Array]:
-    """A "swin" or "hiera" block from `linear`, `attention` and `mlp`. Others are plain JAX."""
-    x = arguments["x"]
-    if arguments["kind"] not in (SWIN, HIERA) or not x.size:
-        floats = ("x", "coarse", "matrices", "branch_scales")
-        wide = {
-            name: arguments[name].astype("f4") for name in floats if arguments[name] is not None
-        }
-        return layer(**arguments | wide)
-    stages = _stages(arguments.pop("x"), arguments.pop("coarse"), arguments)
-    layout, weights, grid = stages.layout, stages.weights, stages.grid
-    norm1, norm2 = ({"norm": weights[name], "eps": layout.eps} for name in ("norm1", "norm2"))
-
-    qkv = grid.cut(grid.pad(linear(x, *weights["qkv"], **norm1), "constant"))
-    inside = grid.within(1).reshape(*qkv.shape[:3], 1)
-    qkv = jnp.where(inside, qkv, weights["qkv"][1].astype(x.dtype)[None, None, None])
-    keys = grid.keys() if layout.kind == SWIN else None
-    attended = stages.join(attention(*stages.split(qkv), bias=stages.table, key_valid=keys))
-    x = pool_cells(linear(x, *weights["shortcut"], **norm1)) if layout.pools else x
-    layers = *weights["up"], *weights["down"]
-    if stages.scales is None:
-        x = linear(attended, *weights["projection"], residual=x)
-        return [mlp(x, *layers, residual=x, **norm2)]
-    x = stages.add(x, linear(attended, *weights["projection"]), 0)
-    return [stages.add(x, mlp(x, *layers, **norm2), 1)]
+def layer(**arguments: Any) -> list[Array]:
+    return Stages(**arguments).run()
