@@ -9,8 +9,9 @@ from jax.sharding import PartitionSpec as P
 
 from jaxops import ops
 from tests.conformance import every_op
+from tests.ops import test_attention, test_deformable, test_neighborhood
 from tests.ops.test_dense import CASES as DENSE
-from tests.support import BATCH, assert_close, in_float64
+from tests.support import BATCH, assert_close, in_float64, normal
 
 every_mode = pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
 MOVES_DATA = re.compile(r"all-gather|all-to-all|collective-permute")
@@ -59,6 +60,34 @@ def test_sharded_batch(case, mode):
     check(
         mode, make_mesh(mode), case.using, inputs, batch_specs(inputs), P("d"), case.floats, 1 / 4
     )
+
+
+# Only the heads or the queries number 12.
+SPLIT = [
+    test_attention.attention("heads", (2,), 5, 7, 12, 3, 2, bias=normal(12, 5, 7)),
+    test_attention.attention("shared-bias", (), 5, 7, 12, 3, 2, bias=normal(5, 7), is_causal=True),
+    test_deformable.sampled("queries", (2,), test_deformable.TWO, 12, 2, 3, 2),
+    test_deformable.fused("queries", (), test_deformable.TWO, 12, 5, 2, 4, 2, (12, 2, 2)),
+    test_neighborhood.case("points", (6, 7), (3, 4), (2, 3, 5), 3, points=12, batch=(2,)),
+]
+
+
+@every_mode
+@pytest.mark.parametrize("case", SPLIT, ids=str)
+def test_sharded_heads_or_queries(case, mode):
+    def spec(x):
+        return P(*("d" if size == 12 else None for size in x.shape))
+
+    inputs = case.inputs()
+    out = spec(jax.eval_shape(case.using("native"), *inputs))
+    check(mode, make_mesh(mode), case.using, inputs, [*map(spec, inputs)], out, case.floats, 1 / 4)
+
+
+@pytest.mark.parametrize("mode", ["explicit", "shard_map"])
+def test_batch_and_heads_on_two_mesh_axes(mode):
+    case, spec = test_attention.attention("", (2,), 5, 7, 4, 3, 2), P("b", None, "h")
+    mesh = make_mesh(mode, (2, 2), ("b", "h"))
+    check(mode, mesh, case.using, case.inputs(), [spec] * 3, spec, case.floats, 1 / 4)
 
 
 @every_mode

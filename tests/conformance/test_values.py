@@ -5,7 +5,7 @@ import pytest
 from jaxops import ops
 from jaxops._core.op import registered_ops
 from tests.conformance import CASES, every_case, every_op
-from tests.support import TOLERANCE, assert_close, custom_calls, in_float64, output_of
+from tests.support import TOLERANCE, assert_close, custom_calls, first_cases, in_float64, output_of
 
 every_dtype = pytest.mark.parametrize("dtype", TOLERANCE)
 halves = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -87,6 +87,15 @@ def test_backward_kernel(case, dtype):
 @pytest.mark.parametrize("case", [case for case in CASES if case not in WITH_BACKWARD], ids=str)
 def test_gradients_from_the_reference(case):
     check_gradients(case, "float32")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", first_cases(WITH_BACKWARD), ids=str)
+def test_each_gradient_alone(case):
+    """A backward kernel leaves out what is not asked for."""
+    loss, inputs = case.loss("native"), case.inputs()
+    alone = [jax.jit(jax.grad(loss, i))(*inputs) for i in case.floats]
+    assert_close(alone, jax.jit(case.gradient("native"))(*inputs))
 
 
 @every_op

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+import jaxops
 from jaxops import ops
 from tests.ops import oracles
 from tests.support import Case, Flags, assert_close, normal
@@ -34,6 +35,7 @@ CASES = [
     attention("heads-of-128", (), 70, 90, 2, 128, 120),
     attention("memory", (), 16, 200, 1, 256, 64, key_valid=Flags((200,))),
     attention("heads-of-256", (), 40, 70, 1, 256, 200, bias=normal(70)),
+    attention("many-keys", (), 21, 1100, 1, 8, 8, bias=normal(21, 1100)),
     attention("items", (65,), 2, 3, 3, 7, 7),
     attention("one", (), 1, 2, 1, 1, 1),
     attention("no-items", (0,), 3, 4, 2, 5, 6),
@@ -111,6 +113,27 @@ def test_scores_are_not_stored():
     q = jax.ShapeDtypeStruct((4096, 4, 96), "f4")
     compiled = jax.jit(ops.attention).lower(q, q, q).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 1024
+
+
+def test_nor_are_they_for_the_gradient():
+    q = jax.ShapeDtypeStruct((4096, 4, 96), "f4")
+    gradient = jax.grad(lambda *xs: ops.attention(*xs).sum(), (0, 1, 2))
+    compiled = jax.jit(gradient).lower(q, q, q).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 3 * 4 * q.size
+
+
+@pytest.mark.kernel
+def test_what_is_left_out_has_no_gradient():
+    def total(q, k, v, bias):
+        keep, rows = np.array([True, False, True]), np.array([[True], [False]])
+        return ops.attention(q, k, v, bias=bias, key_valid=keep, mask=rows).sum()
+
+    arrays = column(1, 1), column(0, np.nan, 0), column(1, np.nan, 3), np.zeros((2, 3), "f4")
+    with jaxops.default_implementation("native"):
+        got = jax.grad(total, (0, 1, 2, 3))(*arrays)
+    want = [0, 0], [-0.5, 0, 0.5], [0.5, 0, 0.5], [-0.5, 0, 0.5, 0, 0, 0]
+    for ours, theirs in zip(got, want, strict=True):
+        np.testing.assert_allclose(ours.ravel(), theirs, atol=1e-6)
 
 
 @pytest.mark.gpu

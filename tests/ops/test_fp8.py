@@ -136,3 +136,21 @@ def test_gradients_pass_straight_through_the_roundings():
     x, weight = map(oracles.q8, widen([x, weight]))
     want = (live @ weight.T).reshape(x.shape), x.reshape(-1, 6).T @ live, live.sum(0)
     assert_close(got, want)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("gain", [1, 8])  # The second takes scores and maps past their clamps.
+def test_the_backward_kernel_passes_through_them_too(gain):
+    case = form("whole-windows", (2, 8, 12, 32), 2, branch_scales=normal(2, 2, mean=1))
+    x, *weights = case.inputs()
+    inputs = oracles.q8(gain * x).astype("f4"), *(gain**0.5 * w for w in weights)
+    cotangent = case.inputs(seed=1)[0]
+
+    def pull_back(implementation):
+        function = jax.jit(lambda *xs: jax.vjp(case.using(implementation), *xs)[1](cotangent))
+        return function.lower(*inputs).compile()
+
+    ours = pull_back("native")
+    assert custom_calls(ours.as_text(), "window_block_backward") == 1
+    # A flipped code changes its token's terms.
+    assert_close(ours(*inputs), pull_back("reference")(*inputs), 2e-2)
