@@ -1,96 +1,159 @@
-"""SAM 2.1 tiny in f32, beside transformers on PyTorch and on ONNX Runtime.
-
-Run `python -m benchmarks.sam2`.
-"""
+"""The rows of SAM 2.1 tiny on pictures. Every peer runs transformers' model."""
 
 import tempfile
 from collections.abc import Callable
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-import onnxruntime
 import torch
 from skimage import data
-from transformers import Sam2Model
 
-from benchmarks.timing import THREADS, describe_machine, print_header, print_row, race
-from jaxops.models import Sam2
+from benchmarks.table import Call, Job
+from benchmarks.timing import THREADS
+from jaxops.models import Prompt, Sam2
 from jaxops.models.sam2._pictures import to_pixels
 from tests.models import peer
 from tests.models.scenes import TINY
-from tests.support import relative_error
+
+# transformers does 291 GFLOP: it also projects the padding of windows, and does not fold the neck.
+ENCODER_FLOPS, DECODER_FLOPS = 280e9, 3.6e9
+
+
+@cache
+def models() -> tuple[Sam2, Any]:
+    return Sam2.from_pretrained(TINY), peer.load(TINY)
+
+
+def photos(count: int = 1) -> jax.Array:
+    return jnp.stack([to_pixels(data.astronaut(), 1024)] * count)
+
+
+def planar(pixels: Any) -> torch.Tensor:
+    return torch.tensor(np.asarray(pixels)).permute(0, 3, 1, 2).contiguous()
 
 
 class Encoder(torch.nn.Module):
-    def __init__(self, model: Sam2Model) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__()
         self.model = model
 
     def forward(self, pixels: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return tuple(self.model.get_image_embeddings(pixels))
+        return tuple(self.model.get_image_features(pixels).fpn_hidden_states)
 
 
-def on_onnx_runtime(encoder: Encoder, pixels: torch.Tensor) -> Callable[[], Any]:
+@cache
+def _exported() -> tempfile.TemporaryDirectory:
+    folder = tempfile.TemporaryDirectory()
+    encoder, file = Encoder(models()[1]).eval(), Path(folder.name, "f32.onnx")
+    torch.onnx.export(encoder, (planar(photos()),), file, external_data=False, verbose=False)
+    return folder
+
+
+def onnx_file() -> Path:
+    return Path(_exported().name, "f32.onnx")
+
+
+def on_onnx_runtime(file: Path) -> Callable[[np.ndarray], Any]:
+    import onnxruntime
+
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = THREADS
-    with tempfile.TemporaryDirectory() as folder:
-        file = Path(folder, "encoder.onnx")
-        torch.onnx.export(encoder, (pixels,), file, external_data=False, verbose=False)
-        session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
-    return lambda: session.run(None, {"pixels": pixels.numpy()})
+    session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
+    return lambda pixels: session.run(None, {"pixels": pixels})
 
 
-def report(title: str, times: dict[str, float]) -> None:
-    print_header(title, "ms", "Over ours")
-    for name, seconds in times.items():
-        print_row(name, f"{seconds * 1e3:.0f}", f"{seconds / times['jaxops']:.2f}")
-    print()
+def on_openvino(file: Path) -> Callable[[np.ndarray], Any]:
+    import openvino
+
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": THREADS}
+    request = openvino.Core().compile_model(file, "CPU", settings).create_infer_request()
+    return lambda pixels: request.infer(pixels, share_inputs=True, share_outputs=True).to_tuple()
 
 
-def main() -> None:
-    sam, model, photo = Sam2.from_pretrained(TINY), peer.load(TINY), data.astronaut()
-    pixels = jax.device_put(to_pixels(photo, sam.image_size)[None])
-    planar = torch.tensor(np.asarray(pixels)).permute(0, 3, 1, 2).contiguous()
-    encoder = Encoder(model).eval()
-    exported = on_onnx_runtime(encoder, planar)
-    ours, plain = (
-        jax.jit(lambda m, x, choice=choice: m.encode(x, implementation=choice))
-        .lower(sam, pixels)
-        .compile()
-        for choice in (None, "reference")
+def _f32_peers() -> dict[str, Call]:
+    pixels = planar(photos())
+    return {
+        "PyTorch": partial(Encoder(models()[1]), pixels),
+        "ONNX Runtime": partial(on_onnx_runtime(onnx_file()), pixels.numpy()),
+        "OpenVINO": partial(on_openvino(onnx_file()), pixels.numpy()),
+    }
+
+
+def encoder_job(scale: int) -> Job:
+    return Job(Sam2.encode, (models()[0], photos(scale)), ENCODER_FLOPS, _f32_peers)
+
+
+def encoder_loss(sam: Sam2, pixels: jax.Array) -> jax.Array:
+    return sum(jnp.square(x).mean() for x in jax.tree.leaves(sam.encode(pixels)))
+
+
+def encoder_gradient(sam: Sam2, pixels: jax.Array) -> Any:
+    return jax.grad(encoder_loss)(sam, pixels).image_encoder
+
+
+def torch_gradient(model: Any, pixels: torch.Tensor) -> Call:
+    decoder = model.mask_decoder
+    parts = torch.nn.ModuleList([model.vision_encoder, decoder.conv_s0, decoder.conv_s1])
+    weights = dict(parts.requires_grad_().named_parameters())
+
+    @torch.enable_grad()
+    def run() -> Any:
+        loss = sum(x.square().mean() for x in Encoder(model)(pixels))
+        return dict(zip(weights, torch.autograd.grad(loss, [*weights.values()]), strict=True))
+
+    return run
+
+
+def gradient_job(scale: float) -> Job:
+    side = round(32 * scale**0.5) * 32
+    sam, pixels = models()[0], photos()[:, :side, :side]
+
+    def view(name: str, gradients: Any) -> Any:
+        """The first layer's gradient has passed through all the others."""
+        if name == "jaxops":
+            return gradients.stem.projection.bias
+        return gradients["0.backbone.patch_embed.projection.bias"]
+
+    return Job(
+        encoder_gradient,
+        (sam, pixels),
+        3 * ENCODER_FLOPS,
+        lambda: {"PyTorch": torch_gradient(peer.load(TINY), planar(pixels))},
+        plain=False,
+        view=view,
+        tolerance=1e-3,
+        other_size=0.1,
     )
-    describe_machine("torch", "transformers", "onnxruntime")
-
-    with torch.inference_mode():
-        embeddings = encoder(planar)
-        want = peer.channels_last(model, embeddings)
-        for got in (
-            jax.tree.leaves(ours(sam, pixels)),
-            peer.channels_last(model, map(torch.from_numpy, exported())),
-        ):
-            if max(map(relative_error, got, want)) > 1e-4:
-                raise SystemExit("The rivals do not compute the same features.")
-        rivals = {
-            "jaxops": lambda: ours(sam, pixels),
-            "PyTorch": lambda: encoder(planar),
-            "ONNX Runtime": exported,
-            "jaxops, plain-JAX references": lambda: plain(sam, pixels),
-        }
-        report("Encoder", race(rivals, rounds=15))
-
-        # From a click in the photo's pixels to a boolean mask of its size.
-        encoded, click = sam.encode_image(photo), [(220, 300)]
-        rivals = {
-            "jaxops": lambda: sam.segment(encoded, click),
-            "transformers": lambda: peer.segment(model, embeddings, photo.shape[:2], click),
-        }
-        report("A further click", race(rivals, rounds=15))
-
-    sizes = [program.memory_analysis().temp_size_in_bytes / 1e6 for program in (ours, plain)]
-    print("XLA temporaries of the encoder: {:.0f} MB, and {:.0f} MB in plain JAX.".format(*sizes))
 
 
-if __name__ == "__main__":
-    main()
+def click_job(scale: int) -> Job:
+    """From a click in an encoded photo's pixels to a boolean mask of its size."""
+    (sam, model), photo, click = models(), data.astronaut(), [(220, 300)]
+    encoded = sam.encode_image(photo)
+
+    def peers() -> dict[str, Call]:
+        embeddings = model.get_image_embeddings(planar(photos()))
+        return {"transformers": lambda: peer.segment(model, embeddings, photo.shape[:2], click)[0]}
+
+    return Job(
+        Sam2.decode,
+        (sam, encoded.features, 2 * jnp.array(click, "f4")),
+        DECODER_FLOPS,
+        peers,
+        plain=False,
+        whole=lambda: [
+            each.masks for each in sam.segment_objects(encoded, [Prompt(click)] * scale)
+        ],
+        tolerance=2e-2,  # A few pixels of the mask's edge.
+    )
+
+
+WORK = {
+    "SAM 2 encoder": encoder_job,
+    "SAM 2 encoder, gradients": gradient_job,
+    "SAM 2, a further click": click_job,
+}

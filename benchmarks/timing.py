@@ -1,12 +1,13 @@
 """Times rivals side by side."""
 
+import math
 import os
 import platform
 import statistics
 import time
 from collections.abc import Callable, Mapping
-from functools import partial
 from importlib import metadata
+from itertools import takewhile
 
 import jax
 
@@ -20,29 +21,26 @@ def describe_machine(*peers: str) -> None:
     print(f"{platform.machine()}, {THREADS} threads, {CPU.variant} kernels; {versions}\n")
 
 
-def race(rivals: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+def race(
+    rivals: Mapping[str, Callable[[], object]], rounds: int, patience: float = math.inf
+) -> dict[str, float]:
     """Each rival's median time in seconds.
 
     They take turns, so that a change in the machine's speed meets them all. A turn is as many
-    calls as fit 0.15 s, and at least one.
+    calls as fit 0.1 s, and at least one. No round starts after `patience` seconds.
     """
     samples: dict[str, list[float]] = {name: [] for name in rivals}
     for run in rivals.values():
         jax.block_until_ready(run())
-    for _ in range(rounds):
+    deadline = time.perf_counter() + patience
+    for _ in takewhile(lambda _: time.perf_counter() < deadline, range(rounds)):
         for name, run in rivals.items():
-            time.sleep(0.1)  # The last rival's threads spin for a while before they sleep.
-            end = time.perf_counter() + 0.15
+            time.sleep(0.05)  # The last rival's threads spin for a while before they sleep.
+            end = time.perf_counter() + 0.1
             while (start := time.perf_counter()) < end:
                 jax.block_until_ready(run())
                 samples[name].append(time.perf_counter() - start)
     return {name: statistics.median(times) for name, times in samples.items()}
-
-
-def compiled(function: Callable, *arguments: object) -> tuple[Callable[[], object], float]:
-    """The call, and its temporaries in MB."""
-    program = jax.jit(function).lower(*arguments).compile()
-    return partial(program, *arguments), program.memory_analysis().temp_size_in_bytes / 1e6
 
 
 def print_row(*cells: object) -> None:

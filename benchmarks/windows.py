@@ -1,6 +1,6 @@
-"""Window layers beside their peers: `python -m benchmarks.windows [blocks] [unets]`."""
+"""The rows of window layers."""
 
-import sys
+from dataclasses import replace
 from functools import partial
 
 import jax
@@ -8,37 +8,37 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from benchmarks.timing import THREADS, compiled, describe_machine, print_header, print_row, race
-from jaxops import ops
+from benchmarks.table import Job, normal, tensors, with_gradients, with_torch_gradients
 from jaxops.models import WindowUNet
 from jaxops.nn import WindowBlock
 
 BLOCKS = [(256, 256, 96, 8), (272, 480, 64, 8), (540, 960, 32, 4)]
 UNETS = {"l2": ((384, 640, 16), "float16"), "fp8": ((736, 1280, 32), "float8_e4m3fn")}
-HEAD_WIDTH = 32
-ROUNDS = 7
+HEAD_WIDTH, MEMBERS = 32, 8
+LAYERS = ("qkv", "projection", "up", "down")
 
 
-def draw(shape, dtype="float32"):
-    return jnp.asarray(
-        np.random.default_rng(0).standard_normal(shape, "f4").astype(jnp.dtype(dtype))
+def table_rows(n):
+    """The row of Swin's table for each query and key."""
+    y, x = np.divmod(np.arange(n * n), n)
+    return (y[:, None] - y + n - 1) * (2 * n - 1) + x[:, None] - x + n - 1
+
+
+def shift_mask(block, h, w):
+    """Swin's mask [windows, 1, t, t], if it is shifted."""
+    n, shift = block.window, block.shift[0]
+    regions = 2 * (np.arange(h) >= h - shift)[:, None] + (np.arange(w) >= w - shift)
+    regions = regions.reshape(h // n, n, w // n, n).swapaxes(1, 2).reshape(-1, 1, n * n)
+    return (
+        np.where(regions[..., None] == regions[..., None, :], 0, -100).astype("f4")
+        if shift
+        else None
     )
 
 
-def score_terms(block, h, w):
-    """Swin's table [heads, t, t], and its mask [windows, 1, t, t] if it is shifted."""
-    n, shift = block.window, block.shift[0]
-    y, x = np.divmod(np.arange(n * n), n)
-    steps = (y[:, None] - y + n - 1) * (2 * n - 1) + x[:, None] - x + n - 1
-    table = np.ascontiguousarray(np.asarray(block.table)[steps].transpose(2, 0, 1))
-    regions = 2 * (np.arange(h) >= h - shift)[:, None] + (np.arange(w) >= w - shift)
-    regions = regions.reshape(h // n, n, w // n, n).swapaxes(1, 2).reshape(-1, 1, n * n)
-    mask = np.where(regions[..., None] == regions[..., None, :], 0, -100).astype("f4")
-    return table, mask if shift else None
-
-
-def jax_block(block, table, mask, x):
+def jax_block(block, x, mask):
     (h, w, c), n, shift = x.shape, block.window, block.shift[0]
+    table = block.table[table_rows(n)].transpose(2, 0, 1)
 
     def norm(x, scale, bias):
         return jax.nn.standardize(x, epsilon=1e-5) * scale + bias
@@ -61,8 +61,8 @@ def jax_block(block, table, mask, x):
     return x + dense(hidden, *block.down)
 
 
-@torch.inference_mode()
-def torch_block(block, terms, x):
+def torch_block(terms, block, x):
+    """`terms` makes what is added to the scores, from the table."""
     (h, w, c), n, shift, f = x.shape, block.window, block.shift[0], torch.nn.functional
     u = f.layer_norm(x, (c,), *block.norm1)
     u = u.roll((-shift, -shift), (0, 1)) if shift else u
@@ -70,7 +70,7 @@ def torch_block(block, terms, x):
     q, k, v = (
         f.linear(u, *block.qkv).view(-1, n * n, 3, block.heads, HEAD_WIDTH).permute(2, 0, 3, 1, 4)
     )
-    out = f.scaled_dot_product_attention(q, k, v, terms).transpose(1, 2)
+    out = f.scaled_dot_product_attention(q, k, v, terms(block.table)).transpose(1, 2)
     out = out.reshape(h // n, w // n, n, n, c).transpose(1, 2).reshape(h, w, c)
     x = x + f.linear(out.roll((shift, shift), (0, 1)) if shift else out, *block.projection)
     return x + f.linear(
@@ -78,76 +78,85 @@ def torch_block(block, terms, x):
     )
 
 
-def gemm_rate():
-    """The best of three libraries, in FLOP/s."""
-    a, b = draw((4096, 1024)), draw((1024, 1024))
-    tensors, out = [torch.tensor(np.asarray(x)) for x in (a, b)], torch.empty(4096, 1024)
-    rivals = {"XLA": compiled(jnp.matmul, a, b)[0], "jaxops": compiled(ops.linear, a, b)[0]}
-    times = race(rivals | {"PyTorch": lambda: torch.mm(*tensors, out=out).shape}, ROUNDS)
-    rates = {name: 2 * 4096 * 1024**2 / seconds for name, seconds in times.items()}
-    print("GEMM, GFLOP/s:", ", ".join(f"{name} {r / 1e9:.0f}" for name, r in rates.items()), "\n")
-    return max(rates.values())
+def transposed(block):
+    """Between our layout of the matrices and PyTorch's."""
+    pairs = {name: getattr(block, name) for name in LAYERS}
+    return replace(block, **{name: (np.asarray(w).T.copy(), b) for name, (w, b) in pairs.items()})
 
 
-def blocks():
-    rate = gemm_rate()
-    names = "jaxops", "Plain JAX", "PyTorch", "Ratio", "Share of GEMM rate", "Temporaries (plain)"
-    print_header("Map, window", "Shift", *names)
-    for h, w, c, n in BLOCKS:
-        for shift in (0, n // 2):
-            block = WindowBlock.init(
-                jax.random.key(0), c, heads=c // HEAD_WIDTH, window=n, shift=shift
-            )
-            x, (table, mask) = draw((h, w, c)), score_terms(block, h, w)
-            ours, memory = compiled(lambda block, x: block(x), block, x)
-            plain, plain_memory = compiled(jax_block, *jax.device_put((block, table, mask, x)))
-            tensors = jax.tree.map(lambda a: torch.tensor(np.asarray(a).T.copy()), block)
-            terms = torch.tensor(table[None] if mask is None else table + mask)
-            peers = {
-                "jax": plain,
-                "torch": partial(torch_block, tensors, terms, torch.tensor(np.asarray(x))),
-            }
-            for peer in peers.values():
-                np.testing.assert_allclose(ours(), peer(), atol=1e-4)
-            pairs = [race({"ours": ours, "peer": peer}, ROUNDS) for peer in peers.values()]
-            best = min(pairs, key=lambda pair: pair["peer"])
-            flops = 2 * h * w * c * (12 * c + 2 * n * n)
-            print_row(
-                f"{h}x{w}x{c}, {n}",
-                shift,
-                *(f"{1e3 * t:.0f} ms" for t in (best["ours"], *(pair["peer"] for pair in pairs))),
-                f"{best['peer'] / best['ours']:.1f}x",
-                f"{flops / best['ours'] / rate:.0%}",
-                f"{memory:.1f} MB ({plain_memory:.0f} MB)",
-            )
+def swin(c, n, shift, seed=0):
+    return WindowBlock.init(jax.random.key(seed), c, heads=c // HEAD_WIDTH, window=n, shift=shift)
 
 
-def unets():
-    print_header("U-Net", "Input", "jaxops", "Reference", "Ratio", "Temporaries (reference)")
-    for name, (shape, dtype) in UNETS.items():
-        net = WindowUNet.preset(jax.random.key(0), name, dtype=dtype).pack()
-        (ours, memory), (reference, reference_memory) = (
-            compiled(
-                lambda net, x, frame, choice=choice: net(x, frame=frame, implementation=choice),
-                net,
-                draw(shape, dtype),
-                jnp.int32(1),
-            )
-            for choice in (None, "reference")
-        )
-        times = race({"ours": ours, "reference": reference}, 5)
-        print_row(
-            name,
-            f"{'x'.join(map(str, shape))} {dtype}",
-            *(f"{1e3 * t:.0f} ms" for t in times.values()),
-            f"{times['reference'] / times['ours']:.1f}x",
-            f"{memory:.0f} MB ({reference_memory:.0f} MB)",
-        )
+def block_flops(tokens, c, n):
+    return 2 * tokens * c * (12 * c + 2 * n * n)
 
 
-if __name__ == "__main__":
-    torch.set_num_threads(THREADS)
-    describe_machine("torch")
-    for part in sys.argv[1:] or ("blocks", "unets"):
-        {"blocks": blocks, "unets": unets}[part]()
-        print()
+def block_job(h, w, c, n, shift, gradients, scale):
+    block, x = swin(c, n, shift), normal(scale * h, w, c)
+    mask = shift_mask(block, scale * h, w)
+
+    def peers():
+        rows, added, *arguments = tensors((table_rows(n), mask, transposed(block), x))
+
+        def terms(table):
+            table = table[rows].permute(2, 0, 1)[None].contiguous()
+            return table if added is None else table + added
+
+        if gradients:
+            return {"PyTorch": with_torch_gradients(partial(torch_block, terms), *arguments)}
+        fixed = terms(arguments[0].table)
+        return {"PyTorch": partial(torch_block, lambda _: fixed, *arguments)}
+
+    def view(name, result):
+        if name != "PyTorch" or not gradients:
+            return result
+        return transposed(jax.tree.structure(block).unflatten(result[:-1])), result[-1]
+
+    ours, plain = (
+        with_gradients(function, 2) if gradients else function
+        for function in (lambda block, x, _: block(x), jax_block)
+    )
+    flops = block_flops(h * w, c, n) * (3 if gradients else 1)
+    return Job(
+        ours, (block, x, jax.device_put(mask)), flops, peers, plain, view=view, tolerance=1e-3
+    )
+
+
+def ensemble_job(gradients, scale):
+    blocks, x = [swin(64, 8, 4, seed) for seed in range(MEMBERS)], normal(scale * 64, 120, 64)
+    function = with_gradients(WindowBlock.__call__, 1) if gradients else WindowBlock.__call__
+    one, stack = jax.jit(function), partial(jax.tree.map, lambda *xs: jnp.stack(xs))
+    return Job(
+        jax.vmap(function, (0, None)),
+        (stack(*blocks), x),
+        MEMBERS * block_flops(64 * 120, 64, 8) * (3 if gradients else 1),
+        lambda: {"eight calls": lambda: [one(block, x) for block in blocks]},
+        plain=False,
+        view=lambda name, results: results if name == "jaxops" else stack(*results),
+    )
+
+
+def unet_job(name, scale):
+    (h, *shape), dtype = UNETS[name]
+    net = WindowUNet.preset(jax.random.key(0), name, dtype=dtype).pack()
+    arguments = net, normal(scale * h, *shape).astype(dtype), jnp.int32(1)
+    # A flipped FP8 code changes everything after it, so these two nets only roughly agree.
+    tolerance = 0.5 if name == "fp8" else 1e-2
+    return Job(lambda net, x, frame: net(x, frame=frame), arguments, tolerance=tolerance)
+
+
+WORK = {
+    f"swin {h}x{w}x{c}, window {n}{', shifted' * bool(shift)}{', gradients' * gradients}": partial(
+        block_job, h, w, c, n, shift, gradients
+    )
+    for h, w, c, n in BLOCKS
+    for gradients in ((False, True) if c == 64 else (False,))
+    for shift in (0, n // 2)
+}
+WORK["swin 64x120x64, 8 sets of weights"] = partial(ensemble_job, False)
+WORK["swin 64x120x64, 8 sets, gradients"] = partial(ensemble_job, True)
+WORK |= {
+    f"U-Net {name}, {'x'.join(map(str, shape))}": partial(unet_job, name)
+    for name, (shape, _) in UNETS.items()
+}

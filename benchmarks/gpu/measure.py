@@ -5,6 +5,7 @@ import copy
 import tempfile
 from collections.abc import Callable, Mapping
 from functools import partial
+from itertools import product
 from typing import Any
 from unittest import mock
 
@@ -13,8 +14,9 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from benchmarks import naf
-from benchmarks.gpu import plain_jax, plain_torch, work
+from benchmarks import naf, plain_torch
+from benchmarks.gpu import plain_jax, work
+from benchmarks.table import with_gradients
 from benchmarks.timing import print_header, print_row, race
 from benchmarks.tracking import FULL
 from benchmarks.windows import UNETS
@@ -249,11 +251,13 @@ def upsampling(arguments: argparse.Namespace) -> None:
         print(f"\nNAF, {dtype}, {fine}x{fine} from {coarse}x{coarse}, {count} points.\n")
         print_header("Work", "ms", "plain JAX over ours")
         maps = [x.astype(dtype) for x in naf.maps(fine, coarse)]
-        for label, (programs, operands) in naf.WORK.items():
+        for (name, (programs, operands)), gradients in product(
+            naf.ATTENTION.items(), (False, True)
+        ):
+            programs = [with_gradients(f, 3) if gradients else f for f in programs]
             calls = [partial(jax.jit(f), *(*maps, uv)[:operands]) for f in programs]
-            print_row(
-                label, *cells(timed(dict(zip(("jaxops", *PLAIN), calls, strict=True))), [*PLAIN])
-            )
+            times = timed(dict(zip(("jaxops", *PLAIN), calls, strict=True)))
+            print_row(name + ", gradients" * gradients, *cells(times, [*PLAIN]))
         image, features = arrays_of([(fine, fine, 3), (coarse, coarse, naf.CHANNELS)], dtype)
         whole = partial(jax.jit(Naf.sample), Naf.init(jax.random.key(0)), image, features, uv)
         print_row("`Naf.sample`", *cells(timed({"jaxops": whole}), [*PLAIN]))

@@ -25,6 +25,7 @@ from jaxops.ops._math import (
     plus,
     row_floats,
 )
+from jaxops.ops._norm import layer_norm
 
 Pair: TypeAlias = int | tuple[int, int]
 Padding: TypeAlias = int | tuple[Pair, Pair]
@@ -97,7 +98,19 @@ def _group_norm(x: Array, scale: Array, bias: Array | None, groups: int, eps: fl
     return plus(x * scale[None, None], bias)
 
 
+def _group_norm_by_ops(x: Array, scale: Array, bias: Array, groups: int, eps: float) -> Array:
+    """On a CPU, XLA's own sums would follow the thread count."""
+    h, w, c = x.shape
+    rows = jnp.moveaxis(x.reshape(h * w, groups, c // groups), 1, 0)
+    ones = jnp.ones(x.size // groups, x.dtype)
+    rows = layer_norm(rows.reshape(groups, -1), ones, 0 * ones, eps=eps).reshape(rows.shape)
+    return conv2d(
+        jnp.moveaxis(rows, 0, 1).reshape(x.shape), scale[None, None, None], bias, groups=c
+    )
+
+
 def _around(
+    group_norm: Callable[..., Array],
     convolve: Callable[..., Array],
     x: Array,
     kernel: Array,
@@ -110,7 +123,7 @@ def _around(
     x = x.astype(jnp.promote_types(x.dtype, "f4"))
     if norm_scale is not None and x.size:
         scale, shift = jax.tree.map(lambda y: y.astype(x.dtype), (norm_scale, norm_bias))
-        x = _group_norm(x, scale, shift, o["norm_groups"], o["eps"])
+        x = group_norm(x, scale, shift, o["norm_groups"], o["eps"])
     x = activate(x, o["pre_activation"])
     if o["reflect"]:
         x = jnp.pad(x, [(o["top"], o["bottom"]), (o["left"], o["right"]), (0, 0)], "reflect")
@@ -140,8 +153,8 @@ def _is_beyond_gpu_backward(**o: Any) -> bool:
     return _is_fused(**o) or (o["groups"] > 1 and _mixes_channels(**o))
 
 
-def _in_parts(**arguments: Any) -> Array:
-    return _around(_by_op if _is_fused(**arguments) else _by_reference, **arguments)
+def _in_gpu_parts(**arguments: Any) -> Array:
+    return _around(_group_norm, _by_op if _is_fused(**arguments) else _by_reference, **arguments)
 
 
 def _conv2d_sizes(sizes: Mapping[str, int], groups: int, **geometry: int) -> dict[str, int]:
@@ -200,12 +213,14 @@ _conv2d = define_op(
     optional=("bias", "norm_scale", "norm_bias"),
     gpu_workspace=_workspace,
     derive=_conv2d_sizes,
-    reference=partial(_around, _by_reference),
+    reference=partial(_around, _group_norm, _by_reference),
     has_backward=True,
     backward_limits={
-        "cpu": Preference("around a bare convolution", _is_fused, _in_parts),
+        "cpu": Preference(
+            "around a bare convolution", _is_fused, partial(_around, _group_norm_by_ops, _by_op)
+        ),
         "gpu": Preference(
-            "around a bare one that is dense or depthwise", _is_beyond_gpu_backward, _in_parts
+            "around a bare one that is dense or depthwise", _is_beyond_gpu_backward, _in_gpu_parts
         ),
     },
     prefer_reference={"gpu": Preference("unless depthwise", _mixes_channels)},

@@ -116,16 +116,19 @@ def test_is_a_primitive_with_a_custom_call(case):
 
 
 DIGESTS = """
-import hashlib, jax
+import hashlib, jax, math
 from jaxops import ops
 from jaxops._core.op import registered_ops
 from tests.support import collect_cases
 
+def run(case, *inputs):
+    out, pull_back = jax.vjp(case.using("native"), *inputs)
+    return [out, *(pull_back(out) if registered_ops()[case.op].has_backward else ())]
+
 for case in collect_cases():
-    results = [case.using("native")(*case.inputs())]
-    if registered_ops()[case.op].has_backward:
-        results += jax.vjp(case.using("native"), *case.inputs())[1](results[0])
-    print(case, hashlib.sha256(b"".join(x.tobytes() for x in results)).hexdigest())
+    if sum(math.prod(array.shape) for array in case.arrays) > 2000:  # Smaller ones are one task.
+        results = jax.jit(run, static_argnums=0)(case, *case.inputs())
+        print(case, hashlib.sha256(b"".join(x.tobytes() for x in results)).hexdigest())
 
 q = jax.numpy.ones((1000, 1, 16))
 print(jax.numpy.isnan(ops.attention(q, q, q.at[700].set(float("inf")), is_causal=True)).sum())
@@ -135,5 +138,5 @@ print(jax.numpy.isnan(ops.attention(q, q, q.at[700].set(float("inf")), is_causal
 def test_bits_do_not_depend_on_the_thread_count():
     # XLA sizes its pool by PJRT_NPROC.
     one, many = (output_of(DIGESTS, PJRT_NPROC=count).splitlines() for count in ("1", "13"))
-    assert len(one) == len(CASES) + 1
+    assert len(one) > len(CASES) // 3
     assert one == many

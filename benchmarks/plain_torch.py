@@ -1,4 +1,4 @@
-"""The ops as a PyTorch user would write them, with the arguments that `work.py` passes."""
+"""The ops as a PyTorch user would write them, with the arguments that the benchmarks pass."""
 
 from functools import partial
 from typing import Any
@@ -23,9 +23,9 @@ def mlp(x: Tensor, *layers: Tensor, norm: Any, residual: Tensor) -> Tensor:
     return linear(functional.gelu(linear(x, *layers[:2], norm=norm)), *layers[2:]) + residual
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, is_causal: bool = False) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, bias: Any = None, **options: bool) -> Tensor:
     heads = (x.transpose(1, 2) for x in (q, k, v))
-    return functional.scaled_dot_product_attention(*heads, is_causal=is_causal).transpose(1, 2)
+    return functional.scaled_dot_product_attention(*heads, bias, **options).transpose(1, 2)
 
 
 def window_partition(x: Tensor, window: int) -> Tensor:

@@ -1,0 +1,32 @@
+"""Times every op and model beside its peers, and prints one table."""
+
+import argparse
+import os
+
+# Each library reads its own as it loads. ONNX Runtime has none.
+AVX2 = {
+    "JAXOPS_CPU_VARIANT": "avx2",
+    "XLA_FLAGS": f"{os.environ.get('XLA_FLAGS', '')} --xla_cpu_max_isa=AVX2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+}
+
+parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+parser.add_argument("words", nargs="*", metavar="WORD", help="only the rows whose label holds one")
+parser.add_argument("--avx2", action="store_true", help="hold jaxops and its peers to AVX2")
+parser.add_argument("--no-growth", action="store_true", help="leave out the last column")
+given = parser.parse_args()
+os.environ.update(AVX2 if given.avx2 else {})
+
+from benchmarks import deformable, naf, ops, sam2, table, tracking, windows  # noqa: E402
+
+work = {
+    label: make
+    for family in (sam2, tracking, windows, deformable, naf, ops)
+    for label, make in family.WORK.items()
+    if any(word in label for word in given.words or [""])
+}
+if not work:
+    parser.error("no row's label holds any of these words")
+table.print_table(work, with_growth=not given.no_growth)

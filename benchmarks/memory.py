@@ -1,0 +1,93 @@
+"""The memory of whole processes, on Linux: `python -m benchmarks.memory [PART ...]`."""
+
+import argparse
+import json
+import multiprocessing
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from benchmarks import naf, sam2
+from benchmarks.table import normal
+from benchmarks.timing import describe_machine, print_header, print_row
+from jaxops.models import Naf, Sam2
+from tests.models import clips, peer, scenes
+
+
+def _resident() -> list[int]:
+    """This process's MB, now and at their peak."""
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return [round(int(status[key].split()[0]) * 1024 / 1e6) for key in ("VmRSS", "VmHWM")]
+
+
+def _alone(function: Callable, *arguments: Any) -> None:
+    process = multiprocessing.get_context("spawn").Process(target=function, args=arguments)
+    process.start()
+    process.join()
+    if process.exitcode:
+        raise SystemExit(process.exitcode)
+
+
+def _gradient(library: str) -> None:
+    if library == "PyTorch":
+        sam2.torch_gradient(peer.load(scenes.TINY), sam2.planar(sam2.photos()))()
+    else:
+        sam = Sam2.from_pretrained(scenes.TINY)
+        jax.block_until_ready(jax.jit(sam2.encoder_gradient)(sam, sam2.photos()))
+    print_row(f"SAM 2 encoder, gradients, in {library}", *_resident(), "")
+
+
+def gradients() -> None:
+    for library in ("jaxops", "PyTorch"):
+        _alone(_gradient, library)
+
+
+def _track(label: str, model: str, marks: tuple[int, ...]) -> None:
+    events: list[str] = []
+    jax.monitoring.register_event_duration_secs_listener(lambda name, *_, **__: events.append(name))
+    tracker, frames = Sam2.from_pretrained(model).tracker(), list(clips.photo_clip())
+    prompts = {"cup": clips.PHOTO_PROMPTS["cup"]}
+    for index in range(marks[-1] + 1):
+        tracker.step(frames[index % len(frames)], None if index else prompts)
+        if index in marks:
+            compilations = sum(name.endswith("backend_compile_duration") for name in events)
+            print_row(f"Tracking, {label}, frame {index}", *_resident(), compilations)
+
+
+def tracking() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        shapes = json.loads((scenes.RECORDED / "small_video_shapes.json").read_text())
+        small = str(clips.write_checkpoint(Path(folder), shapes))
+        _alone(_track, "tiny", scenes.TINY, (0, 20))
+        _alone(_track, "a small random model", small, (0, 200, 2000))
+
+
+def _upsample() -> None:
+    arrays = normal(1024, 1024, 3), normal(64, 64, naf.CHANNELS), naf.points(30_000)
+    jax.jit(Naf.sample)(Naf.init(jax.random.key(0)), *arrays).block_until_ready()
+    print_row("NAF, 1024x1024 at 30,000 points", *_resident(), "")
+
+
+def upsampling() -> None:
+    _alone(_upsample)
+
+
+def _idle() -> None:
+    print_row("Only this script's imports", *_resident(), "")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (gradients, tracking, upsampling)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; or all")
+    chosen = parser.parse_args().parts or parts
+    if unknown := set(chosen) - set(parts):
+        parser.error(f"there is no part {unknown.pop()!r}")
+    describe_machine("torch", "transformers")
+    print_header("Process", "Resident, MB", "Peak, MB", "Compilations so far")
+    _alone(_idle)
+    for name in chosen:
+        parts[name]()

@@ -1,0 +1,166 @@
+"""What a row of the table is, and how it is measured."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from benchmarks.timing import THREADS, describe_machine, print_header, print_row, race
+from jaxops import default_implementation, ops
+from tests.support import relative_error
+
+Call: TypeAlias = Callable[[], Any]
+
+
+@dataclass
+class Job:
+    """`function(*arguments)` is jitted, and runs with the default implementation.
+
+    Attributes:
+      flops: Two for each multiply-add of its products, done the direct way and only once.
+      peers: Makes the rivals that are not JAX.
+      plain: The rival in plain JAX, if it is not `function` on the references; False for none.
+      whole: Is timed in place of the jitted function, for a job with work on the host.
+      view: From a rival's name and its result to what is compared.
+      tolerance: For the relative error of a peer's result.
+      other_size: What its growth is measured against: ten times this job, or a tenth.
+    """
+
+    function: Callable
+    arguments: tuple
+    flops: float = 0
+    peers: Callable[[], dict[str, Call]] = dict
+    plain: Any = None
+    whole: Call | None = None
+    view: Callable[[str, Any], Any] = lambda _, result: result
+    tolerance: float = 1e-4
+    other_size: float = 10
+
+
+Work: TypeAlias = Mapping[str, Callable[[Any], Job]]  # From a label, and a factor on the size.
+_rng = np.random.default_rng(0)
+
+
+def normal(*shape: int, scale: float = 1) -> jax.Array:
+    return jax.device_put(_rng.standard_normal(shape, "f4") * np.float32(scale))
+
+
+def tensors(tree: Any) -> Any:
+    return jax.tree.map(lambda x: torch.tensor(np.asarray(x)), tree)
+
+
+def with_gradients(function: Callable, count: int | None = None) -> Callable:
+    """Forward and backward, to the first `count` arguments. The result is its own cotangent."""
+
+    def run(*arguments: Any) -> Any:
+        out, pull_back = jax.vjp(function, *arguments)
+        return pull_back(out)[:count]
+
+    return run
+
+
+def with_torch_gradients(function: Callable, *arguments: Any) -> Call:
+    leaves = [x.requires_grad_() for x in jax.tree.leaves(arguments)]
+
+    @torch.enable_grad()
+    def run() -> Any:
+        out = function(*arguments)
+        return torch.autograd.grad(out, leaves, out.detach())
+
+    return run
+
+
+def _compile(function: Callable, arguments: tuple, choice: Any = None) -> Any:
+    with default_implementation(choice):
+        return jax.jit(function).lower(*arguments).compile()
+
+
+def _rates() -> tuple[float, float]:
+    """The best FLOP/s of a large product, and the best bytes/s read and written by a copy."""
+    a, b, large = normal(4096, 1024), normal(1024, 1024), normal(2**25)
+    left, right, source = tensors((a, b, large))
+    product, copy = torch.empty_like(left), torch.empty_like(source)
+    rivals = {"PyTorch": lambda: torch.mm(left, right, out=product)}
+    for name, function in {"XLA": jnp.matmul, "jaxops": ops.linear}.items():
+        rivals[name] = partial(_compile(function, (a, b)), a, b)
+    rates = {name: 2 * a.size * 1024 / seconds for name, seconds in race(rivals, 10).items()}
+    bandwidth = 2 * large.nbytes / race({"copy": lambda: copy.copy_(source)}, 10)["copy"]
+    listed = ", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in rates.items())
+    print(f"GEMM rates in GFLOP/s: {listed}. Copy bandwidth: {bandwidth / 1e9:.0f} GB/s.\n")
+    return max(rates.values()), bandwidth
+
+
+def _check(name: str, job: Job, ours: Any, theirs: Any) -> None:
+    views = job.view("jaxops", ours), job.view(name, theirs)
+    for pair in zip(*map(jax.tree.leaves, views), strict=True):
+        step = 7 if np.size(pair[0]) > 2**24 else 1
+        if not relative_error(*(np.ravel(np.asarray(x))[::step] for x in pair)) <= job.tolerance:
+            raise SystemExit(f"{name} does not compute what jaxops does.")
+
+
+def _figure(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _temporaries(program: Any) -> str:
+    return f"{program.memory_analysis().temp_size_in_bytes / 1e6:.0f}"
+
+
+def _growth(make: Callable[[Any], Job], job: Job, ours: Call) -> float:
+    other = make(job.other_size)
+    run = other.whole or partial(_compile(other.function, other.arguments), *other.arguments)
+    own, others = race({"own": ours, "other": run}, 3, patience=4).values()
+    return others / own if job.other_size > 1 else own / others
+
+
+def _cells(make: Callable[[Any], Job], rates: tuple[float, float], with_growth: bool) -> list:
+    job = make(1)
+    jax.clear_caches()
+    start = time.perf_counter()
+    program = _compile(job.function, job.arguments)
+    compile_time, memory = time.perf_counter() - start, _temporaries(program)
+    ours, peers = job.whole or partial(program, *job.arguments), job.peers()
+    if 'custom_call_target="jaxops_' not in program.as_text():
+        peers["the kernel"] = partial(
+            _compile(job.function, job.arguments, "native"), *job.arguments
+        )
+    elif job.plain is not False:
+        plain = _compile(job.plain or job.function, job.arguments, "reference")
+        peers["plain JAX"] = partial(plain, *job.arguments)
+        memory += f" ({_temporaries(plain)})"
+    for name, peer in peers.items():
+        _check(name, job, ours(), peer())
+
+    # In pairs: after a rival has freed gigabytes, the next one's pages come in slowly.
+    pairs = {name: [*race({"": ours, name: peer}, 7, 20).values()] for name, peer in peers.items()}
+    own, best = min(pairs.values(), key=lambda pair: pair[1] / pair[0])
+    sizes = program.memory_analysis()
+    moved = sizes.argument_size_in_bytes + sizes.output_size_in_bytes
+    least, bound = max((job.flops / rates[0], "GEMM"), (moved / rates[1], "copy"))
+    peers.clear()
+    return [
+        _figure(1e3 * own),
+        ", ".join(f"{name} {_figure(1e3 * pair[1])}" for name, pair in pairs.items()),
+        f"{best / own:.2f}",
+        f"{least / own:.0%} {bound}",
+        memory,
+        f"{compile_time:.2f}",
+        f"{_growth(make, job, ours):.1f}" if with_growth else "",
+    ]
+
+
+def print_table(work: Work, with_growth: bool) -> None:
+    torch.set_num_threads(THREADS)
+    torch.set_grad_enabled(False)
+    describe_machine("torch", "transformers", "onnxruntime", "openvino")
+    rates = _rates()
+    names = "ms", "Peers, ms", "Ratio", "Share", "Temporaries, MB", "Compile, s", "Growth"
+    print_header("Work", *names)
+    for label, make in work.items():
+        print_row(label, *_cells(make, rates, with_growth))
