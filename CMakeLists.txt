@@ -11,7 +11,7 @@ set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(
   COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
@@ -36,15 +36,15 @@ endif()
 
 # The module is top-level, not inside the package, so that it is still found when a checkout's
 # `jaxops/` shadows the installed one.
-nanobind_add_module(_jaxops_cpu NOMINSIZE NB_SUPPRESS_WARNINGS
+nanobind_add_module(_jaxops_cpu STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
   ffi/module.cc ffi/common/call.cc ffi/cpu/context.cc)
 target_include_directories(_jaxops_cpu SYSTEM PRIVATE "${JAXLIB_DIR}/include")
 target_link_libraries(_jaxops_cpu PRIVATE settings)
 install(TARGETS _jaxops_cpu LIBRARY DESTINATION .)
 
 # Every kernel is compiled once per instruction set, into a namespace of that name.
-file(GLOB kernel_sources CONFIGURE_DEPENDS ffi/ops/*/cpu*.cc)
-list(APPEND kernel_sources ffi/cpu/gemm.cc ffi/cpu/rows.cc ffi/cpu/sums.cc)
+file(GLOB kernel_sources CONFIGURE_DEPENDS ffi/ops/*/cpu*.cc ffi/cpu/*.cc)
+list(FILTER kernel_sources EXCLUDE REGEX "/context.cc$")
 function(add_variant name)
   add_library(${name} OBJECT ${kernel_sources})
   target_compile_definitions(${name} PRIVATE JAXOPS_VARIANT=${name})

@@ -1,5 +1,6 @@
 """The rows of SAM 2.1 tiny on pictures. Every peer runs transformers' model."""
 
+import sys
 import tempfile
 from collections.abc import Callable
 from functools import cache, partial
@@ -57,6 +58,18 @@ def onnx_file() -> Path:
     return Path(_exported().name, "f32.onnx")
 
 
+def onnx_file_in_int8() -> Path:
+    """Dynamic quantisation. Its manual advises 7-bit weights on x86 without VNNI."""
+    from onnxruntime import quantization
+
+    file, flags = onnx_file().with_stem("int8"), Path("/proc/cpuinfo").read_text()
+    narrow = "avx2" in flags and "vnni" not in flags
+    quantization.quantize_dynamic(
+        onnx_file(), file, ["MatMul"], per_channel=True, reduce_range=narrow
+    )
+    return file
+
+
 def on_onnx_runtime(file: Path) -> Callable[[np.ndarray], Any]:
     import onnxruntime
 
@@ -67,6 +80,7 @@ def on_onnx_runtime(file: Path) -> Callable[[np.ndarray], Any]:
 
 
 def on_openvino(file: Path) -> Callable[[np.ndarray], Any]:
+    sys.modules["openvino_telemetry"] = None  # Or the import would report itself to its makers.
     import openvino
 
     settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": THREADS}
@@ -85,6 +99,17 @@ def _f32_peers() -> dict[str, Call]:
 
 def encoder_job(scale: int) -> Job:
     return Job(Sam2.encode, (models()[0], photos(scale)), ENCODER_FLOPS, _f32_peers)
+
+
+def int8_job(peers: Callable[[], dict[str, Call]], scale: int) -> Job:
+    arguments = Sam2.from_pretrained(TINY, int8=True), photos(scale)
+    # accuracy.py measures what the rounding costs.
+    return Job(Sam2.encode, arguments, ENCODER_FLOPS, peers, plain=False, tolerance=0.5)
+
+
+def _int8_peers() -> dict[str, Call]:
+    run = on_onnx_runtime(onnx_file_in_int8())
+    return {"ONNX Runtime in int8": partial(run, planar(photos()).numpy())}
 
 
 def encoder_loss(sam: Sam2, pixels: jax.Array) -> jax.Array:
@@ -154,6 +179,8 @@ def click_job(scale: int) -> Job:
 
 WORK = {
     "SAM 2 encoder": encoder_job,
+    "SAM 2 encoder, int8, beside f32": partial(int8_job, _f32_peers),
+    "SAM 2 encoder, int8, beside int8": partial(int8_job, _int8_peers),
     "SAM 2 encoder, gradients": gradient_job,
     "SAM 2, a further click": click_job,
 }

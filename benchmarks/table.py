@@ -96,12 +96,16 @@ def _rates() -> tuple[float, float]:
     return max(rates.values()), bandwidth
 
 
-def _check(name: str, job: Job, ours: Any, theirs: Any) -> None:
-    views = job.view("jaxops", ours), job.view(name, theirs)
-    for pair in zip(*map(jax.tree.leaves, views), strict=True):
-        step = 7 if np.size(pair[0]) > 2**24 else 1
-        if not relative_error(*(np.ravel(np.asarray(x))[::step] for x in pair)) <= job.tolerance:
-            raise SystemExit(f"{name} does not compute what jaxops does.")
+def _check(job: Job, ours: Call, peers: Mapping[str, Call]) -> None:
+    def sample(name: str, run: Call) -> list[np.ndarray]:
+        arrays = map(np.asarray, jax.tree.leaves(job.view(name, run())))
+        return [x.ravel()[:: 7 if x.size > 2**24 else 1].copy() for x in arrays]
+
+    want = sample("jaxops", ours)
+    for name, peer in peers.items():
+        errors = [relative_error(*pair) for pair in zip(sample(name, peer), want, strict=True)]
+        if not np.max(errors) <= job.tolerance:
+            raise SystemExit(f"{name} does not compute what jaxops does: the errors are {errors}.")
 
 
 def _figure(value: float) -> str:
@@ -115,7 +119,9 @@ def _temporaries(program: Any) -> str:
 def _growth(make: Callable[[Any], Job], job: Job, ours: Call) -> float:
     other = make(job.other_size)
     run = other.whole or partial(_compile(other.function, other.arguments), *other.arguments)
-    own, others = race({"own": ours, "other": run}, 3, patience=4).values()
+    own, others = race(
+        {"own": ours, "other": run}, 3, patience=4, is_warm=job.other_size > 1
+    ).values()
     return others / own if job.other_size > 1 else own / others
 
 
@@ -134,12 +140,15 @@ def _cells(make: Callable[[Any], Job], rates: tuple[float, float], with_growth: 
         plain = _compile(job.plain or job.function, job.arguments, "reference")
         peers["plain JAX"] = partial(plain, *job.arguments)
         memory += f" ({_temporaries(plain)})"
-    for name, peer in peers.items():
-        _check(name, job, ours(), peer())
+    _check(job, ours, peers)
 
     # In pairs: after a rival has freed gigabytes, the next one's pages come in slowly.
-    pairs = {name: [*race({"": ours, name: peer}, 7, 20).values()] for name, peer in peers.items()}
-    own, best = min(pairs.values(), key=lambda pair: pair[1] / pair[0])
+    def beside(name: str, rounds: int, patience: float) -> list[float]:
+        return [*race({"": ours, name: peers[name]}, rounds, patience, is_warm=True).values()]
+
+    pairs = {name: beside(name, 3, 4) for name in peers} if len(peers) > 1 else {}
+    closest = min(peers, key=lambda name: pairs[name][1] / pairs[name][0] if pairs else 0)
+    own, best = pairs[closest] = beside(closest, 9, 50)
     sizes = program.memory_analysis()
     moved = sizes.argument_size_in_bytes + sizes.output_size_in_bytes
     least, bound = max((job.flops / rates[0], "GEMM"), (moved / rates[1], "copy"))

@@ -22,7 +22,10 @@ def describe_machine(*peers: str) -> None:
 
 
 def race(
-    rivals: Mapping[str, Callable[[], object]], rounds: int, patience: float = math.inf
+    rivals: Mapping[str, Callable[[], object]],
+    rounds: int,
+    patience: float = math.inf,
+    is_warm: bool = False,
 ) -> dict[str, float]:
     """Each rival's median time in seconds.
 
@@ -30,7 +33,7 @@ def race(
     calls as fit 0.1 s, and at least one. No round starts after `patience` seconds.
     """
     samples: dict[str, list[float]] = {name: [] for name in rivals}
-    for run in rivals.values():
+    for run in () if is_warm else rivals.values():
         jax.block_until_ready(run())
     deadline = time.perf_counter() + patience
     for _ in takewhile(lambda _: time.perf_counter() < deadline, range(rounds)):

@@ -1,6 +1,11 @@
 #include "ffi/cpu/context.h"
 
 #include <sys/mman.h>
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 #include <atomic>
 #include <cfenv>
@@ -49,6 +54,24 @@ void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes
   // Only advice: where it is refused, small pages serve.
   if (start < end) madvise(reinterpret_cast<void*>(start), end - start, MADV_HUGEPAGE);
 #endif
+}
+
+ByteDots byte_dots() {
+  static const ByteDots dots = [] {
+    ByteDots found{};
+#if defined(__x86_64__)
+    unsigned a, b, c, d;
+    if (!__get_cpuid_count(7, 0, &a, &b, &c, &d)) return found;
+    found.avx512_vnni = c & 1u << 11;
+    found.avx_vnni = a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1u << 4;
+#elif defined(__ARM_FEATURE_DOTPROD)
+    found.arm = true;
+#elif defined(__aarch64__) && defined(__linux__)
+    found.arm = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#endif
+    return found;
+  }();
+  return dots;
 }
 
 Scratch::~Scratch() {

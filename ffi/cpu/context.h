@@ -13,6 +13,12 @@ namespace jaxops {
 // faulting them in 4 KiB at a time can take longer than the kernel that fills them.
 void prefer_huge_pages(void* data, Index bytes);
 
+// Which instructions this processor has that add four products of bytes to each lane.
+struct ByteDots {
+  bool avx512_vnni, avx_vnni, arm;
+};
+ByteDots byte_dots();
+
 // Hands out uninitialised, cache-line aligned blocks, which stay valid until `rewind`.
 class Scratch {
  public:

@@ -38,7 +38,7 @@ function(add_gpu_module name language)
     list(APPEND sources "${PROJECT_BINARY_DIR}/${name}/${path}")
   endforeach()
   set_source_files_properties(${sources} PROPERTIES LANGUAGE ${language})
-  nanobind_add_module(${module} NOMINSIZE NB_SUPPRESS_WARNINGS
+  nanobind_add_module(${module} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
     ffi/gpu_module.cc ffi/common/call.cc ${sources})
   list(JOIN CMAKE_${language}_ARCHITECTURES ", " architectures)
   message(STATUS "jaxops: building the ${language} kernels for ${architectures}")

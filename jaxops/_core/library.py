@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 # Must equal `kInterfaceVersion` in ffi/kernels.h.
-INTERFACE_VERSION = 5
+INTERFACE_VERSION = 6
 
 
 def target_name(kernel: str) -> str:

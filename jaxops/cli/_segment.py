@@ -37,6 +37,13 @@ def declare_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)"
     )
+    parser.add_argument(
+        "--int8", action="store_true", help="encode in 8 bits: faster on a CPU, a little less exact"
+    )
+
+
+def load_model(arguments: argparse.Namespace) -> Sam2:
+    return Sam2.from_pretrained(arguments.model, int8=arguments.int8)
 
 
 def _declare_shared(parser: argparse.ArgumentParser, default_overlay: str | None) -> None:
@@ -99,7 +106,7 @@ def _check_outputs(arguments: argparse.Namespace, *inputs: Path) -> None:
 
 def _run(arguments: argparse.Namespace, image: np.ndarray, prompt: Prompt) -> None:
     check_prompt(prompt, image.shape[:2])  # Before a download that may be long.
-    (result,) = Sam2.from_pretrained(arguments.model).segment_objects(image, [prompt])
+    (result,) = load_model(arguments).segment_objects(image, [prompt])
     mask = result.masks[0]
     print(
         f"The mask covers {mask.mean():.1%} of the picture; predicted IoU {result.scores[0]:.2f}."

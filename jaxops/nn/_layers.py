@@ -45,12 +45,9 @@ class Linear:
         x: Array,
         *,
         norm: LayerNorm | None = None,
-        activation: Activation = None,
-        residual: Array | None = None,
+        **keywords: Any,
     ) -> Array:
-        return ops.linear(
-            x, self.weight, self.bias, activation=activation, residual=residual, **_fused(norm)
-        )
+        return ops.linear(x, self.weight, self.bias, **_fused(norm), **keywords)
 
     def then(self, after: "Linear") -> "Linear":
         """The one layer that does what this and `after` do in turn."""
@@ -64,14 +61,12 @@ class Mlp:
     layers: tuple[Linear, ...]
     activation: Activation = static()
 
-    def __call__(
-        self, x: Array, *, norm: LayerNorm | None = None, residual: Array | None = None
-    ) -> Array:
+    def __call__(self, x: Array, *, norm: LayerNorm | None = None, **keywords: Any) -> Array:
         *early, up, down = self.layers
         for layer in early:
             x, norm = layer(x, norm=norm, activation=self.activation), None
         weights = (up.weight, up.bias, down.weight, down.bias)
-        return ops.mlp(x, *weights, activation=self.activation, residual=residual, **_fused(norm))
+        return ops.mlp(x, *weights, activation=self.activation, **_fused(norm), **keywords)
 
 
 def split_heads(block: str, channels: Any, heads: Any) -> tuple[int, int]:

@@ -1,6 +1,7 @@
 """Dense layers, with the norm before and the activation and residual after fused in."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
@@ -10,6 +11,7 @@ from jaxops._core import options
 from jaxops._core.op import define_op
 from jaxops._core.plan import Preference
 from jaxops._core.selection import Implementation
+from jaxops.ops import _int8
 from jaxops.ops._math import (
     Activation,
     activate,
@@ -26,6 +28,12 @@ Norm: TypeAlias = tuple[Float[Array, "k"], Float[Array, "k"]]
 _WIDEST_GPU_MLP = 192  # The last of `MlpWidths` in ffi/gpu/instances.h.
 
 
+def _product(x: Array, weight: Array, int8: bool) -> Array:
+    if int8:
+        return _int8.round_row(x) @ _int8.round_columns(weight.astype(x.dtype))
+    return in_dtype_of_weight(jnp.matmul, x, weight)
+
+
 def _linear_reference(
     x: Array,
     weight: Array,
@@ -35,8 +43,9 @@ def _linear_reference(
     residual: Array | None,
     activation: int,
     eps: float,
+    int8: bool,
 ) -> Array:
-    product = in_dtype_of_weight(jnp.matmul, normalize(x, norm_scale, norm_bias, eps), weight)
+    product = _product(normalize(x, norm_scale, norm_bias, eps), weight, int8)
     return plus(activate(plus(product, bias), activation), residual)
 
 
@@ -50,12 +59,25 @@ def _mlp_reference(
     **first_layer: Any,
 ) -> Array:
     hidden = _linear_reference(x, weight1, bias1, residual=None, **first_layer)
-    return plus(plus(in_dtype_of_weight(jnp.matmul, hidden, weight2), bias2), residual)
+    return plus(plus(_product(hidden, weight2, first_layer["int8"]), bias2), residual)
+
+
+def _check_terms(sizes: Mapping[str, int], int8: bool, **_: Any) -> dict[str, int]:
+    if int8 and (terms := max(sizes["k"], sizes.get("m", 0))) > _int8.MOST_TERMS:
+        raise ValueError(
+            f"with `int8`, a layer has at most {_int8.MOST_TERMS} inputs; got {terms}."
+        )
+    return {}
 
 
 def _is_bare_and_thin(x: Any, weight: Any, activation: int, **others: Any) -> bool:
     """Where there is little to fuse, and too little arithmetic to repay the kernel's overheads."""
-    if not x.dtype == weight.dtype == "float32" or activation or "norm_scale" in others:
+    if (
+        not x.dtype == weight.dtype == "float32"
+        or activation
+        or others["int8"]
+        or "norm_scale" in others
+    ):
         return False
     rows, inputs, size = math.prod(x.shape[:-1]), x.shape[-1], math.prod(weight.shape[-2:])
     tall = rows >= 1024 and inputs <= 64 and size <= 2**12
@@ -90,34 +112,44 @@ def _mlp_workspace(role: str, x: Any, weight1: Any, weight2: Any, **others: Any)
 
 
 _FUSED = {"norm_scale": "k", "norm_bias": "k", "residual": "*#b n"}
+_INT8 = Preference("in int8", lambda int8, **_: int8)
+_SHARED: dict[str, Any] = {
+    "output": "*b n",
+    "derive": _check_terms,
+    "has_backward": True,
+    "backward_limits": {"cpu": _INT8, "gpu": _INT8},
+}
 
 _linear = define_op(
     "linear",
     inputs={"x": "*b k", "weight": "k n", "bias": "n", **_FUSED},
-    output="*b n",
     optional=("bias", *_FUSED),
     reference=_linear_reference,
-    has_backward=True,
     prefer_reference={
         "cpu": Preference("for some thin f32 products", _is_bare_and_thin),
-        "gpu": Preference("for large weights", _is_large),
+        "gpu": Preference(
+            "for large weights, and in int8", lambda int8, **o: int8 or _is_large(**o)
+        ),
     },
     factors=("weight",),
     gpu_workspace=_linear_workspace,
+    **_SHARED,
 )
 
 _mlp = define_op(
     "mlp",
     inputs={"x": "*b k", "weight1": "k m", "bias1": "m", "weight2": "m n", "bias2": "n", **_FUSED},
-    output="*b n",
     optional=("bias1", "bias2", *_FUSED),
     reference=_mlp_reference,
-    has_backward=True,
     prefer_reference={
-        "gpu": Preference(f"beyond {_WIDEST_GPU_MLP} channels", _is_too_wide_to_fuse)
+        "gpu": Preference(
+            f"beyond {_WIDEST_GPU_MLP} channels, and in int8",
+            lambda int8, **o: int8 or _is_too_wide_to_fuse(**o),
+        )
     },
     factors=("weight1", "weight2"),
     gpu_workspace=_mlp_workspace,
+    **_SHARED,
 )
 
 
@@ -139,6 +171,7 @@ def linear(
     norm: Norm | None = None,
     eps: float = 1e-6,
     residual: Float[Array, "*#b n"] | None = None,
+    int8: bool = False,
     implementation: Implementation = None,
 ) -> Float[Array, "*b n"]:
     """Computes `activation(layer_norm(x) @ weight + bias) + residual` in one pass.
@@ -148,6 +181,8 @@ def linear(
       norm: The (scale, bias) of a layer norm over `k`. Without it, `x` is used as it is.
       eps: That norm's epsilon.
       residual: Added last. Its batch axes broadcast to those of `x`.
+      int8: Rounds each row of inputs and each column of `weight` to 8 bits, on a scale of its own.
+        That is faster on a CPU, and changes the product by about 1%. A GPU has no kernel for it.
       implementation: "native" (never falls back), "reference", or the best.
     """
     return _linear(
@@ -158,6 +193,7 @@ def linear(
         residual,
         activation=activation_code("linear", activation),
         eps=options.real("linear", "eps", eps, 0),
+        int8=options.flag("linear", "int8", int8),
         implementation=implementation,
     )
 
@@ -173,6 +209,7 @@ def mlp(
     norm: Norm | None = None,
     eps: float = 1e-6,
     residual: Float[Array, "*#b n"] | None = None,
+    int8: bool = False,
     implementation: Implementation = None,
 ) -> Float[Array, "*b n"]:
     """Computes `activation(layer_norm(x) @ weight1 + bias1) @ weight2 + bias2 + residual`.
@@ -191,5 +228,6 @@ def mlp(
         residual,
         activation=activation_code("mlp", activation),
         eps=options.real("mlp", "eps", eps, 0),
+        int8=options.flag("mlp", "int8", int8),
         implementation=implementation,
     )

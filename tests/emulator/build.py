@@ -20,7 +20,8 @@ CHIPS = {
     "gfx1201": ["-DJAXOPS_WMMA12", "-DJAXOPS_E4M3"],
     "plain": [],  # No matrix instructions.
 }
-COMMON = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-mavx2", "-mf16c"]
+COMMON = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
+SHARED = {Path(nanobind.source_dir(), "nb_combined.cpp"): ["-O0"], "ffi/common/call.cc": ["-O1"]}
 STRICT = ["-Wall", "-Wextra", "-Wshadow", "-Werror"]
 SANITIZE = ["-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all"]
 HEADERS = [
@@ -48,10 +49,24 @@ def _make(target, command, folder):
     return target
 
 
-def compile_object(source, flags, root=ROOT):
-    command = ["g++", *COMMON, *flags, "-I.", f"-idirafter{ROOT}", *HEADERS, "-x", "c++", source]
+def compile_object(source, flags, root=ROOT, compiler=("g++", "-mavx2", "-mf16c")):
+    command = [
+        *compiler,
+        *COMMON,
+        *flags,
+        "-I.",
+        f"-idirafter{ROOT}",
+        *HEADERS,
+        "-x",
+        "c++",
+        source,
+    ]
     text = subprocess.check_output([*command, "-E"], cwd=root)
-    return _make(CACHE / f"{_digest(flags, text)}.o", [*command, "-c"], root)
+    return _make(CACHE / f"{_digest(compiler, flags, text)}.o", [*command, "-c"], root)
+
+
+def link(command, objects):
+    return _make(CACHE / f"{_digest(objects)}.so", [*command, *objects], ROOT)
 
 
 def compile_kernels(source, chip, root=ROOT):
@@ -62,10 +77,8 @@ def compile_kernels(source, chip, root=ROOT):
 def build(chip, replacements=None):
     """The path of the module. `replacements` gives objects to use in place of some sources."""
     names = [f"-DJAXOPS_MODULE={MODULE}", '-DJAXOPS_ARCHITECTURES="emulated"']
-    host = {
-        Path(nanobind.source_dir(), "nb_combined.cpp"): ["-O0"],
+    host = SHARED | {
         "ffi/gpu_module.cc": ["-O0", *names],
-        "ffi/common/call.cc": ["-O1"],
         "tests/emulator/xla.cc": ["-O2", *STRICT],
         "tests/emulator/instructions.cc": ["-O3", *STRICT],
         # Its copies must be calls, which the sanitizer checks.
@@ -78,7 +91,7 @@ def build(chip, replacements=None):
         rest = pool.map(compile_object, host, host.values())
         # The linker keeps the first copy of an inline function.
         objects = [*replacements.values(), *kernels, *rest]
-    return _make(CACHE / f"{_digest(objects)}.so", ["g++", "-shared", *SANITIZE, *objects], ROOT)
+    return link(["g++", "-shared", *SANITIZE], objects)
 
 
 def environment(module):

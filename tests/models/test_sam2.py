@@ -1,4 +1,5 @@
 import dataclasses
+import re
 from unittest import mock
 
 import jax
@@ -7,11 +8,14 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
 
+import jaxops
 from jaxops.models import Prompt, Sam2, Sam2Masks
 from jaxops.models.sam2._pictures import to_masks
 from tests.models import scenes
-from tests.support import assert_close, custom_calls
+from tests.support import assert_close, custom_calls, relative_error
 
 PIXELS, PROMPTS = scenes.small_inputs()
 PICTURE = np.random.default_rng(0).integers(0, 256, (30, 50, 3), "uint8")
@@ -98,6 +102,26 @@ def test_gradients_equal_the_reference(sam):
     got, want = (gradient(sam, PIXELS[0], choice) for choice in ("native", "reference"))
     assert np.abs(got.image_encoder.stem.background).max() > 0
     assert_close(flat(got), flat(want), 1e-4)
+
+
+def test_int8_is_one_argument_and_survives_saving(sam, features, small_checkpoint, tmp_path):
+    fast = Sam2.from_pretrained(small_checkpoint, int8=True)
+    got = fast.encode(PIXELS)
+    assert 1e-3 < relative_error(got.coarse, features.coarse) < 5e-2
+    jaxops.save(tmp_path / "fast", fast)
+    assert_close(jaxops.load(tmp_path / "fast").encode(PIXELS), got, 0)
+    fast.save_pretrained(tmp_path / "folder", base=small_checkpoint)
+    assert_close(Sam2.from_pretrained(tmp_path / "folder"), sam, 0)
+
+
+def test_a_file_from_before_int8_opens(sam, features, tmp_path):
+    jaxops.save(tmp_path / "sam", sam)
+    with safe_open(tmp_path / "sam", "numpy") as file:
+        metadata = file.metadata()
+    metadata["model"], count = re.subn(r', ?"int8": ?false', "", metadata["model"])
+    save_file(load_file(tmp_path / "sam"), tmp_path / "old", metadata)
+    assert count == 7
+    assert_close(jaxops.load(tmp_path / "old").encode(PIXELS), features, 0)
 
 
 def test_vmap_over_models(sam):

@@ -93,8 +93,13 @@ def test_a_file_of_format_1_opens():
 
 
 def test_the_stored_names_are_those_of_format_1():
-    fields = {name: [f.name for f in dataclasses.fields(kind)] for name, kind in KINDS.items()}
-    assert fields == json.loads((RECORDED / "fields_v1.json").read_text())
+    """A later field has a default, which a file without it gets."""
+    recorded = json.loads((RECORDED / "fields_v1.json").read_text())
+    assert recorded.keys() == KINDS.keys()
+    for name, stored in recorded.items():
+        fields = dataclasses.fields(KINDS[name])
+        assert [field.name for field in fields[: len(stored)]] == stored
+        assert all(field.default is not dataclasses.MISSING for field in fields[len(stored) :])
 
 
 @pytest.mark.parametrize(

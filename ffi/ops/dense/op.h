@@ -5,12 +5,15 @@
 
 namespace jaxops {
 
+constexpr Index kMostInt8Terms = 1 << 17;  // Their sum fits 32 bits.
+
 // The operands that `linear`, `mlp` and their gradients have in common.
 struct DenseInput {
   Tensor x, norm_scale, norm_bias;
   Index items, inputs;
   float eps;
   Activation activation;
+  bool is_int8;  // Only the forward CPU kernels take it.
 
   explicit DenseInput(Call& call)
       : x(call.input("x", "k")),
@@ -19,7 +22,8 @@ struct DenseInput {
         items(call.items()),
         inputs(call.size('k')),
         eps(call.real("eps")),
-        activation(call.activation()) {
+        activation(call.activation()),
+        is_int8(call.integer("int8", 0, 1)) {
     call.require(!norm_scale == !norm_bias, "`norm_scale` and `norm_bias` come together");
   }
 };
@@ -33,7 +37,9 @@ struct LinearInput : DenseInput {
         weight(call.input("weight", "kn")),
         bias(call.optional_input("bias", "n")),
         residual(call.optional_input("residual", "n")),
-        outputs(call.size('n')) {}
+        outputs(call.size('n')) {
+    call.require(!is_int8 || inputs <= kMostInt8Terms, "the rows are too long for `int8`");
+  }
 };
 
 struct Linear : LinearInput {
@@ -54,7 +60,10 @@ struct MlpInput : DenseInput {
         bias2(call.optional_input("bias2", "n")),
         residual(call.optional_input("residual", "n")),
         hidden(call.size('m')),
-        outputs(call.size('n')) {}
+        outputs(call.size('n')) {
+    call.require(!is_int8 || max(inputs, hidden) <= kMostInt8Terms,
+                 "the rows are too long for `int8`");
+  }
 };
 
 struct Mlp : MlpInput {
@@ -82,6 +91,7 @@ struct DenseBackward : DenseInput {
         d_residual(call.optional_output("residual", "n")),
         d_norm_scale(call.optional_sum("norm_scale", "k")),
         d_norm_bias(call.optional_sum("norm_bias", "k")) {
+    call.require(!is_int8, "there is no backward kernel for `int8`");
     call.require(norm_scale || !(d_norm_scale || d_norm_bias), "there is no norm to differentiate");
   }
 };

@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 from jaxops._core.extras import require
+from jaxops.cli._segment import load_model
 from jaxops.cli._track.arguments import read_prompts
 from jaxops.cli._track.journal import Journal, Result, checksum
 from jaxops.cli._track.outputs import Outputs
 from jaxops.media._frames import Decoded, open_source
-from jaxops.models import Prompt, Sam2, Tracker
+from jaxops.models import Prompt, Tracker
 from jaxops.models.sam2._checks import ENCODER_STRIDE, check_side
 from jaxops.models.sam2._pictures import to_video_model
 
@@ -61,6 +62,7 @@ class _Run:
                 for name, prompt in prompts.items()
             ],
             **{key: getattr(arguments, key) for key in ("model", "size", "fill_holes")},
+            "int8": arguments.int8 or None,  # Equal to that of a journal without the key.
         }
         self.journal = Journal(self.outputs.journal, job, must_match=arguments.resume)
         self.index, self.size = 0, tuple[int, ...]()
@@ -93,7 +95,7 @@ class _Run:
         return frame
 
     def _load(self) -> Tracker:
-        sam, arguments = Sam2.from_pretrained(self.arguments.model), self.arguments
+        sam, arguments = load_model(self.arguments), self.arguments
         return self.journal.restore(sam) or sam.tracker(
             size=arguments.size, fill_holes=arguments.fill_holes
         )

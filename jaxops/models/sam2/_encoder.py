@@ -1,6 +1,7 @@
 """The image encoder: the Hiera backbone and the neck."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -65,6 +66,7 @@ class HieraBlock:
     shortcut: Linear | None
     heads: int = static()
     window: int | None = static()  # None for global attention.
+    int8: bool = static(default=False)
 
     def _packed(self, window: int) -> ops.WindowWeights:
         up, down = self.mlp.layers
@@ -83,20 +85,20 @@ class HieraBlock:
 
     def __call__(self, x: Float[Array, "*b h w c"]) -> Array:
         is_narrow = self.shortcut is None and x.shape[-1] <= _FUSED_CHANNELS
-        if is_narrow and self.window and self.window <= _FUSED_WINDOW:
+        if is_narrow and not self.int8 and self.window and self.window <= _FUSED_WINDOW:
             return ops.window_block(x, self._packed(self.window))
         skip = x
         if self.shortcut is not None:
-            skip = ops.max_pool2(self.shortcut(x, norm=self.attention_norm))
+            skip = ops.max_pool2(self.shortcut(x, norm=self.attention_norm, int8=self.int8))
         packed = (3, self.heads, skip.shape[-1] // self.heads)
         attended = ops.window_attention(
-            self.qkv(x, norm=self.attention_norm).reshape(*x.shape[:-1], *packed),
+            self.qkv(x, norm=self.attention_norm, int8=self.int8).reshape(*x.shape[:-1], *packed),
             self.window or (x.shape[-3], x.shape[-2]),
             pad=self.qkv.bias.reshape(packed),  # Hiera pads with zeros between the norm and `qkv`.
             pool_queries=self.shortcut is not None,
         )
-        x = self.projection(attended.reshape(skip.shape), residual=skip)
-        return self.mlp(x, norm=self.mlp_norm, residual=x)
+        x = self.projection(attended.reshape(skip.shape), residual=skip, int8=self.int8)
+        return self.mlp(x, norm=self.mlp_norm, residual=x, int8=self.int8)
 
 
 _Step: TypeAlias = tuple[HieraBlock, Linear | None]  # With the neck's layer, if it ends a stage.
@@ -110,6 +112,10 @@ class ImageEncoder:
     stages: tuple[tuple[HieraBlock, ...], ...]
     laterals: tuple[Linear, ...]
     reductions: tuple[Linear, Linear]
+
+    def with_int8(self, int8: bool) -> "ImageEncoder":
+        stages = (tuple(replace(block, int8=int8) for block in stage) for stage in self.stages)
+        return replace(self, stages=tuple(stages))
 
     def __call__(self, pixels: Array) -> Sam2Features:
         folded = (a.then(b) for a, b in zip(self.laterals, self.reductions, strict=False))

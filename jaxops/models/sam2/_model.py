@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
@@ -44,9 +45,16 @@ class Sam2:
     image_size: int = static()
 
     @classmethod
-    def from_pretrained(cls, name: str | os.PathLike) -> Self:
-        """Loads a hub model such as "facebook/sam2.1-hiera-tiny", or a folder in its layout."""
-        return jax.device_put(cls(*_checkpoint.read(name)))
+    def from_pretrained(cls, name: str | os.PathLike, *, int8: bool = False) -> Self:
+        """Loads a hub model such as "facebook/sam2.1-hiera-tiny", or a folder in its layout.
+
+        Args:
+          int8: Whether the encoder's blocks multiply in 8 bits, as `ops.linear` can. On a CPU that
+            is faster, and changes masks a little. The weights stay f32.
+        """
+        int8 = options.flag("Sam2.from_pretrained", "int8", int8)
+        encoder, *rest = _checkpoint.read(name)
+        return jax.device_put(cls(encoder.with_int8(int8), *rest))
 
     def save_pretrained(self, folder: str | os.PathLike, *, base: str | os.PathLike) -> None:
         """Writes a folder that `from_pretrained` and transformers load.
@@ -55,7 +63,8 @@ class Sam2:
           base: The hub model or folder that this one was loaded from. It gives the configuration,
             and the tensors that jaxops has no use for.
         """
-        _checkpoint.write(Path(folder).expanduser(), self, base)
+        plain = replace(self, image_encoder=self.image_encoder.with_int8(False))
+        _checkpoint.write(Path(folder).expanduser(), plain, base)
 
     def encode(
         self, pixels: Float[Array, "*b h w 3"], *, implementation: Implementation = None

@@ -1,0 +1,88 @@
+"""What SAM 2.1 tiny's faster settings cost: `python -m benchmarks.accuracy [int8] [sizes]`."""
+
+import sys
+import time
+
+import numpy as np
+from skimage import color, data
+
+from benchmarks import sam2
+from benchmarks.timing import describe_machine, print_header, print_row
+from benchmarks.tracking import FULL
+from jaxops.models import EncodedImage, Prompt, Sam2, Sam2Features
+from jaxops.models.sam2._pictures import to_pixels
+from tests.models import clips, scenes
+from tests.support import relative_error
+
+PHOTOS = ("astronaut", "camera", "chelsea", "coffee", "coins", "retina", "rocket", "motorcycle")
+
+
+def _photo(name: str) -> np.ndarray:
+    photo = data.stereo_motorcycle()[0] if name == "motorcycle" else getattr(data, name)()
+    return color.gray2rgb(photo) if photo.ndim == 2 else photo
+
+
+def _prompts(height: int, width: int) -> dict[str, Prompt]:
+    """They take no notice of the picture, so many are ambiguous: 16 clicks, and 4 boxes."""
+    size = np.array([width, height])
+    clicks = [((np.array(cell) + 0.5) * size / 4).astype(int) for cell in np.ndindex(4, 4)]
+    corners = [(np.array(cell) * 0.3 + 0.1) * size for cell in np.ndindex(2, 2)]
+    boxes = [np.r_[corner, corner + size / 2].astype(int) for corner in corners]
+    named = {f"click {x},{y}": Prompt([(x, y)]) for x, y in clicks}
+    return named | {f"box {','.join(map(str, box))}": Prompt(box=box) for box in boxes}
+
+
+def int8() -> None:
+    """Only the encoders differ. One f32 decoder makes all the masks."""
+    sam, fast = (Sam2.from_pretrained(scenes.TINY, int8=flag) for flag in (False, True))
+    session = sam2.on_onnx_runtime(sam2.onnx_file_in_int8())
+
+    def by_onnx_runtime(photo: np.ndarray) -> EncodedImage:
+        maps = session(sam2.planar(to_pixels(photo, 1024)[None]).numpy())
+        maps = (x.reshape(side, side, -1) for x, side in zip(maps, (256, 128, 64), strict=True))
+        return EncodedImage(Sam2Features(*maps), photo.shape[:2])
+
+    rivals = {"jaxops": fast.encode_image, "ONNX Runtime": by_onnx_runtime}
+    overlaps: dict[str, dict[str, float]] = {name: {} for name in rivals}
+    errors: dict[str, list[float]] = {name: [] for name in rivals}
+    for title in PHOTOS:
+        photo = _photo(title)
+        exact, prompts = sam.encode_image(photo), _prompts(*photo.shape[:2])
+        want = sam.segment_objects(exact, [*prompts.values()])
+        for name, encode in rivals.items():
+            encoded = encode(photo)
+            errors[name].append(relative_error(encoded.features.coarse, exact.features.coarse))
+            got = sam.segment_objects(encoded, [*prompts.values()])
+            for label, a, b in zip(prompts, got, want, strict=True):
+                is_empty = not (a.masks.any() or b.masks.any())
+                overlaps[name][f"{title}, {label}"] = is_empty or scenes.iou(a.masks, b.masks)
+    names = "Prompts", "Median IoU", "Mean", "Under 0.9", "Error of features", "The worst three"
+    print_header("int8", *names)
+    for name, found in overlaps.items():
+        values = np.array([*found.values()])
+        worst = "; ".join(f"{found[key]:.2f} ({key})" for key in sorted(found, key=found.get)[:3])
+        figures = f"{np.median(values):.4f}", f"{values.mean():.4f}", (values < 0.9).sum()
+        print_row(name, len(values), *figures, f"{np.median(errors[name]):.3f}", worst)
+
+
+def sizes() -> None:
+    sam, full = Sam2.from_pretrained(scenes.TINY), []
+    print_header("Size", "s a frame", "Median IoU", "Least IoU", "Other verdicts")
+    for size in (1024, 512):
+        tracker, masks, times = sam.tracker(size=size), [], []
+        for index, frame in enumerate(clips.photo_clip()):
+            start = time.perf_counter()
+            masks += tracker.step(frame, None if index else clips.PHOTO_PROMPTS).values()
+            times.append(time.perf_counter() - start)
+        pairs = list(zip(masks, full := full or masks, strict=True))
+        overlaps = [scenes.iou(a, b) for a, b in pairs if a.any() and b.any()]
+        figures = np.median(times[FULL:]), np.median(overlaps), min(overlaps)
+        differing = sum(a.any() != b.any() for a, b in pairs)
+        print_row(size, *(f"{x:.3f}" for x in figures), f"{differing} of {len(pairs)}")
+
+
+if __name__ == "__main__":
+    describe_machine("onnxruntime")
+    for part in sys.argv[1:] or ("int8", "sizes"):
+        {"int8": int8, "sizes": sizes}[part]()
+        print()

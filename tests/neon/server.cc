@@ -1,0 +1,69 @@
+// The Arm process. It runs each call that arrives on its input.
+#include <cstring>
+#include <string>
+#include <vector>
+
+#include "ffi/cpu/context.h"
+#include "tests/neon/message.h"
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxops::neon {
+#define JAXOPS_DECLARE(name, Op) void run(const Op&, Context&);
+JAXOPS_KERNELS(JAXOPS_DECLARE)
+}  // namespace jaxops::neon
+
+namespace {
+
+using namespace jaxops;
+namespace ffi = xla::ffi;
+
+// Claims two threads, so that work is cut up as usual, and runs each task at once.
+ffi::ThreadPool inline_pool() {
+  static XLA_FFI_Api api;
+  api.XLA_FFI_ThreadPool_NumThreads = [](XLA_FFI_ThreadPool_NumThreads_Args* args) {
+    *args->num_threads = 2;
+    return static_cast<XLA_FFI_Error*>(nullptr);
+  };
+  api.XLA_FFI_ThreadPool_Schedule = [](XLA_FFI_ThreadPool_Schedule_Args* args) {
+    args->task(args->data);
+    return static_cast<XLA_FFI_Error*>(nullptr);
+  };
+  ffi::DiagnosticEngine diagnostics;
+  return *ffi::CtxDecoding<ffi::ThreadPool>::Decode(&api, nullptr, diagnostics);
+}
+
+void serve(const Header& header, ffi::ThreadPool& pool) {
+  std::vector<uint64_t> op((header.op_bytes + 7) / 8);
+  get(op.data(), header.op_bytes, stdin);
+  const std::vector<uint64_t> sent = op;
+  std::vector<std::string> buffers(header.operands + header.results);
+  for (std::string& buffer : buffers) {
+    Span span;
+    get(&span, sizeof span, stdin);
+    buffer.resize(span.bytes);
+    get(buffer.data(), span.bytes, stdin);
+    // Any word of the op that lies within the sender's buffer is a pointer into it.
+    for (size_t i = 0; i < op.size(); ++i) {
+      const uint64_t offset = sent[i] - span.address;
+      if (offset < span.bytes) op[i] = reinterpret_cast<uint64_t>(buffer.data() + offset);
+    }
+  }
+  Context context(pool);
+#define JAXOPS_RUN(name, Op)                               \
+  if (!strcmp(header.kernel, #name)) {                     \
+    if (header.op_bytes != sizeof(Op)) abort();            \
+    neon::run(*reinterpret_cast<Op*>(op.data()), context); \
+  }
+  JAXOPS_KERNELS(JAXOPS_RUN)
+  for (size_t i = header.operands; i < buffers.size(); ++i) {
+    put(buffers[i].data(), buffers[i].size(), stdout);
+  }
+  fflush(stdout);
+}
+
+}  // namespace
+
+int main() {
+  ffi::ThreadPool pool = inline_pool();
+  for (Header header; fread(&header, sizeof header, 1, stdin) == 1;) serve(header, pool);
+}

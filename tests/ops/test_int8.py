@@ -1,0 +1,105 @@
+"""Products in 8 bits. f32 rounding may flip a code, so only values on the grid are exact."""
+
+import os
+
+import jax
+import numpy as np
+import pytest
+
+from jaxops import ops
+from tests.ops import oracles
+from tests.ops import test_dense as dense
+from tests.support import assert_close, custom_calls, relative_error, widen
+
+on_a_cpu = pytest.mark.skipif(
+    "JAXOPS_EMULATED" in os.environ or jax.default_backend() != "cpu", reason="a CPU kernel"
+)
+both = pytest.mark.parametrize(
+    "implementation", [pytest.param("native", marks=[pytest.mark.kernel, on_a_cpu]), "reference"]
+)
+
+
+def rounded(x, weight):
+    if not (x.size and weight.size):
+        return x, weight
+    low, step = x.min(-1, keepdims=True), np.ptp(x, -1, keepdims=True) / 255
+    scale = abs(weight).max(0) / 127
+    return low + step * np.rint((x - low) / np.where(step, step, 1)), scale * np.rint(
+        weight / scale
+    )
+
+
+def linear(x, weight, norm=None, eps=1e-6, **rest):
+    x = x if norm is None else oracles.layer_norm(x, *norm, eps)
+    return oracles.linear(*rounded(x, weight), **rest)
+
+
+def mlp(x, weight1, bias1, weight2, bias2, activation="gelu", residual=None, **norm):
+    hidden = linear(x, weight1, bias=bias1, activation=activation, **norm)
+    return linear(hidden, weight2, bias=bias2, residual=residual)
+
+
+@both
+@pytest.mark.parametrize("case", dense.CASES, ids=str)
+def test_equals_the_oracle(case, implementation):
+    inputs = case.inputs()
+    got = case.function(**case.arguments(inputs), int8=True, implementation=implementation)
+    want = {"linear": linear, "mlp": mlp}[case.op](**case.arguments(widen(inputs)))
+    assert_close(got, want, 1e-3)  # Not rounding at all would be some 1e-2 away.
+
+
+@on_a_cpu
+@pytest.mark.kernel
+@pytest.mark.parametrize("inputs", [2, 7, 66, 2**17])
+def test_the_kernel_sums_codes_exactly(inputs):
+    rng = np.random.default_rng(0)
+    x, weight = rng.integers(0, 256, (13, inputs)), rng.integers(-127, 128, (inputs, 21))
+    x[0], weight[:, 0], weight[:, 1] = 255, 127, -127  # These would saturate 16-bit sums.
+    x[:, :2], weight[0, 2:] = (0, 255), 127
+    got = ops.linear(x.astype("f4"), weight.astype("f4"), int8=True, implementation="native")
+    if inputs < 100:
+        np.testing.assert_array_equal(got, x @ weight)
+    np.testing.assert_allclose(got[0, :2], (x @ weight)[0, :2], rtol=1e-6)
+
+
+@both
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_by_hand(dtype, implementation):
+    # The row's step is 2, so 100.5 becomes 100. The column's is 1/2, so 1.25 becomes the even 1.
+    x = np.array([[0, 100.5, 510], [7, 7, 7], [0, 0, 0]], dtype)
+    weight = np.array([[63.5, 0], [1.25, 0], [0.5, 0]], dtype)
+    got = ops.linear(x, weight, int8=True, implementation=implementation)
+    assert (got.dtype, got.tolist()) == (dtype, [[355, 0], [455, 0], [0, 0]])
+
+
+@both
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_what_is_not_finite_spoils_its_row_or_column(bad, implementation):
+    x, weight = dense.linear("", (3,), 19, 4).inputs()
+    x[1, 17], weight[2, 3] = bad, -bad
+    got = np.isnan(ops.linear(x, weight, int8=True, implementation=implementation))
+    np.testing.assert_array_equal(got, (np.arange(3) == 1)[:, None] | (np.arange(4) == 3))
+
+
+def test_mapped_weights_are_one_call():
+    x, weights = np.split(np.random.default_rng(0).standard_normal((4, 9, 9), "f4"), [1])
+    ensemble = jax.jit(jax.vmap(lambda weight: ops.linear(x[0], weight, int8=True)))
+    assert custom_calls(ensemble.lower(weights).compile().as_text(), "linear") == 1
+    assert_close(ensemble(weights), np.stack([linear(x[0], weight) for weight in weights]))
+
+
+def test_derivatives_pass_straight_through_the_roundings():
+    x, weight = inputs = dense.linear("", (6,), 5, 7).inputs()
+    a, b = rounded(*widen(inputs))
+    out, pull_back = jax.vjp(lambda *xs: ops.linear(*xs, int8=True), *inputs)
+    assert_close(pull_back(out), (a @ b @ b.T, a.T @ a @ b))
+    moved = jax.jvp(lambda x: ops.linear(x, weight, int8=True), [x], [x])[1]
+    assert_close(moved, x @ b)
+    assert 1e-3 < relative_error(out, x @ weight) < 2e-2
+
+
+def test_refusals():
+    with pytest.raises(TypeError, match="`int8` must be"):
+        ops.linear(np.ones(2), np.ones((2, 2)), int8="yes")
+    with pytest.raises(ValueError, match="at most 131072 inputs; got 131073"):
+        ops.linear(np.ones(2**17 + 1), np.ones((2**17 + 1, 1)), int8=True)
