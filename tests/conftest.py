@@ -45,3 +45,10 @@ def video_checkpoint(tmp_path_factory):
 
     shapes = json.loads((scenes.RECORDED / "small_video_shapes.json").read_text())
     return clips.write_checkpoint(tmp_path_factory.mktemp("video"), shapes)
+
+
+@pytest.fixture(scope="module")
+def sam(video_checkpoint):
+    from jaxops.models import Sam2
+
+    return Sam2.from_pretrained(video_checkpoint)

@@ -277,6 +277,12 @@ Activation Call::activation(const char* name) const {
   return static_cast<Activation>(integer(name, 0, static_cast<Index>(Activation::kSilu)));
 }
 
+bool Call::int8(Index terms) const {
+  const bool is_asked = integer("int8", 0, 1);
+  require(!is_asked || terms <= 1 << 17, "a product has too many terms for `int8`");
+  return is_asked;
+}
+
 void Call::require(bool condition, const char* message) const {
   if (!condition) fail(message);
 }

@@ -61,6 +61,8 @@ class Call {
   int integers(const char* name, Index lowest, Index highest, Index* values, int most) const;
   float real(const char* name) const;
   Activation activation(const char* name = "activation") const;
+  // Whether products of `terms` terms are to be taken in 8-bit integers. Their sum must fit 32.
+  bool int8(Index terms) const;
   void require(bool condition, const char* message) const;
 
   // Ends the checks and has `zero` clear the sums. Returns whether a kernel has anything to write.

@@ -13,32 +13,36 @@ using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 // The nearest even integer, as a signed byte. Whatever `x` is, the result is a valid code.
 JAXOPS_INLINE Bits nearest(Vec x) { return WordTerms::field<8>((Bits)(x + 0x1.8p23f), 0); }
 
-}  // namespace
-
-Int8Layer::Int8Layer(Index inputs, Index outputs, Context& context)
-    : has_dots_(DotTerms::is_available()),
-      inputs_(inputs),
-      outputs_(outputs),
-      words_(ceil_div(inputs, has_dots_ ? DotTerms::kCodes : PairTerms::kCodes)) {
-  const Index columns = round_up(outputs, kTileColumns);
-  panels_ = context.shared(words_ * columns);
-  notes_ = {context.shared(kNotes * columns), columns};
+Index words_of(Index depth) {
+  return ceil_div(depth, DotTerms::is_available() ? DotTerms::kCodes : PairTerms::kCodes);
 }
 
-// One panel.
+}  // namespace
+
+Index Int8Matrix::floats(Index depth, Index columns) {
+  return (words_of(depth) + kNotes) * round_up(columns, kTileColumns);
+}
+
+Int8Matrix::Int8Matrix(Index depth, Index columns, float* memory)
+    : has_dots_(DotTerms::is_available()),
+      depth_(depth),
+      columns_(columns),
+      words_(words_of(depth)),
+      panels_(memory + kNotes * round_up(columns, kTileColumns)),
+      notes_{memory, round_up(columns, kTileColumns)} {}
+
 template <class Terms>
-void Int8Layer::pack_columns(Pointer weight, Index column, float* spare) const {
+void Int8Matrix::set_panel_as(Index column, Rows matrix) const {
   constexpr int kWidth = 32 / Terms::kCodes;
-  const Index count = min(kTileColumns, outputs_ - column);
-  auto row = [&](Index k) {
-    const Pointer from = k < inputs_ ? weight + (k * outputs_ + column) : Pointer{};
-    if (count == kTileColumns) return read_row(from, count, spare);
-    copy({}, kTileColumns, pointer_to(spare));
-    return static_cast<const float*>(load_row(from, count, spare));
+  const Index count = min(kTileColumns, columns_ - column);
+  float spare[kTileColumns] = {};
+  auto row = [&](Index k) -> const float* {
+    const Pointer from = k < depth_ ? matrix[k] : Pointer{};
+    return count == kTileColumns ? read_row(from, count, spare) : load_row(from, count, spare);
   };
   Vec peak[kTileVectors] = {}, poison[kTileVectors] = {}, inverse[kTileVectors];
-  for (Index k = 0; k < inputs_; ++k) {
-    if (k + 8 < inputs_) prefetch(weight + ((k + 8) * outputs_ + column), count);
+  for (Index k = 0; k < depth_; ++k) {
+    if (k + 8 < depth_) prefetch(matrix[k + 8], count);
     const float* values = row(k);
     JAXOPS_EACH(v, kTileVectors) {
       const Vec w = load(values + v * kLanes);
@@ -71,26 +75,17 @@ void Int8Layer::pack_columns(Pointer weight, Index column, float* spare) const {
   }
 }
 
-void Int8Layer::set_weights(Pointer weight, Pointer bias, Context& context) {
-  load_row(bias, outputs_, notes_[kBias]);
-  const auto pack =
-      has_dots_ ? &Int8Layer::pack_columns<DotTerms> : &Int8Layer::pack_columns<PairTerms>;
-  context.parallel_ranges(ceil_div(outputs_, kTileColumns), inputs_ * kTileColumns,
-                          [&](Index first, Index count, Scratch& scratch) {
-                            float* spare = scratch.take(kTileColumns);
-                            for (Index panel = first; panel < first + count; ++panel) {
-                              (this->*pack)(weight, panel * kTileColumns, spare);
-                            }
-                          });
+void Int8Matrix::set_panel(Index column, Rows values) const {
+  has_dots_ ? set_panel_as<DotTerms>(column, values) : set_panel_as<PairTerms>(column, values);
 }
 
-Tile Int8Layer::take_codes(Index rows, Scratch& scratch) const {
+Tile Int8Matrix::take_codes(Index rows, Scratch& scratch) const {
   return take_tile(rows, kHeader + padded(words_), scratch);
 }
 
 template <class Terms>
-void Int8Layer::round_as(const float* row, float* codes) const {
-  const Index n = inputs_, whole = n / kLanes * kLanes;
+void Int8Matrix::round_as(const float* row, float* codes) const {
+  const Index n = depth_, whole = n / kLanes * kLanes;
   const Vec first = splat(n ? row[0] : 0.0f);
   Vec low = first, high = first, poison{};
   auto meet = [&](Vec x) {
@@ -117,55 +112,38 @@ void Int8Layer::round_as(const float* row, float* codes) const {
   }
 }
 
-void Int8Layer::round(const float* row, float* codes) const {
+void Int8Matrix::round(const float* row, float* codes) const {
   has_dots_ ? round_as<DotTerms>(row, codes) : round_as<PairTerms>(row, codes);
 }
 
 template <class Terms, int kRows>
-void Int8Layer::multiply_tile(Tile codes, Index rows, Index column, Tile out) const {
-  if constexpr (kRows > 1) {
-    if (rows < kRows) return multiply_tile<Terms, kRows - 1>(codes, rows, column, out);
-  }
+void Int8Matrix::multiply_as(Tile codes, Index rows, Index column, Tile out) const {
   const Tile notes = notes_.from(0, column);
-  Bits sums[kRows][kTileVectors];
-  JAXOPS_EACH(r, kRows) {
-    JAXOPS_EACH(v, kTileVectors) sums[r][v] = load<Bits>(notes[kStart] + v * kLanes);
-  }
-  add_products<false, Terms>(sums, codes.data + kHeader, codes.stride, panels_ + column * words_,
-                             kTileColumns, words_);
-  JAXOPS_EACH(r, kRows) {
-    JAXOPS_EACH(v, kTileVectors) {
-      const Vec sum = __builtin_convertvector((Mask)sums[r][v], Vec) * codes[r][0];
-      store(out[r] + v * kLanes, sum * load(notes[kScale] + v * kLanes) +
-                                     load(notes[kScaledTotal] + v * kLanes) * codes[r][1]);
+  for (; rows >= kRows; rows -= kRows, codes = codes.from(kRows, 0), out = out.from(kRows, 0)) {
+    Bits sums[kRows][kTileVectors];
+    JAXOPS_EACH(r, kRows) {
+      JAXOPS_EACH(v, kTileVectors) sums[r][v] = load<Bits>(notes[kStart] + v * kLanes);
     }
+    add_products<false, Terms>(sums, codes.data + kHeader, codes.stride, panels_ + column * words_,
+                               kTileColumns, words_);
+    JAXOPS_EACH(r, kRows) {
+      const float step = codes[r][0], centre = codes[r][1];
+      JAXOPS_EACH(v, kTileVectors) {
+        const Vec sum = __builtin_convertvector((Mask)sums[r][v], Vec) * step;
+        // Adding 0 rounds this product, so every kRows fuses the other one and gives the same bits.
+        const Vec shift = load(notes[kScaledTotal] + v * kLanes) * centre + 0.0f;
+        store(out[r] + v * kLanes, sum * load(notes[kScale] + v * kLanes) + shift);
+      }
+    }
+  }
+  if constexpr (kRows > 1) {
+    if (rows > 0) multiply_as<Terms, kRows - 1>(codes, rows, column, out);
   }
 }
 
-void Int8Layer::apply(Tile codes, Index rows, Activation activation, Rows residual, Rows out,
-                      Scratch& scratch) const {
-  const auto multiply =
-      has_dots_ ? &Int8Layer::multiply_tile<DotTerms> : &Int8Layer::multiply_tile<PairTerms>;
-  const Index most = max(min(kBlockFloats / max(words_, 1), 512) / kTileColumns, 1) * kTileColumns;
-  const Tile sums = take_tile(kTileRows + 1, most, scratch);
-  for (Index first = 0; first < outputs_; first += most) {
-    const Index width = min(most, outputs_ - first),
-                pace = ceil_div(kTileRows * kTileColumns, width);
-    for (Index row = 0; row < rows; row += kTileRows) {
-      const Index count = min(kTileRows, rows - row);
-      const Rows added{residual[row] + first, residual.stride},
-          result{out[row] + first, out.stride};
-      Upcoming read{added.first, added.stride, count, width};
-      Upcoming written{result.first, result.stride, count, width};
-      for (Index j = 0; j < width; j += kTileColumns) {
-        read.fetch(pace);
-        written.fetch(pace);
-        (this->*multiply)(codes.from(row, 0), count, first + j, sums.from(0, j));
-      }
-      finish_rows(sums, count, width, notes_[kBias] + first, activation, added, result,
-                  sums[kTileRows]);
-    }
-  }
+void Int8Matrix::multiply(Tile codes, Index rows, Index column, Tile out) const {
+  has_dots_ ? multiply_as<DotTerms>(codes, rows, column, out)
+            : multiply_as<PairTerms>(codes, rows, column, out);
 }
 
 }  // namespace jaxops::JAXOPS_VARIANT

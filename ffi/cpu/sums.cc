@@ -3,7 +3,7 @@
 namespace jaxops::JAXOPS_VARIANT {
 namespace {
 
-constexpr Index kChunkFloats = 1 << 22;  // 16 MiB of shared scratch.
+constexpr Index kChunkFloats = 1 << 23;  // 32 MiB of shared scratch.
 constexpr Index kWeightRows = 64 * kTileRows, kWeightColumns = 128, kSumColumns = 256;
 constexpr Index kPartialFloats = 1 << 18;  // Partial sums that small are joined many at a time.
 
@@ -30,15 +30,16 @@ void ChunkSums::add_tile(const Sum& sum, Index row, Index rows, Index column,
                          Scratch& scratch) const {
   const Index columns = min(kWeightColumns, sum.width - column);
   const Tile tile = take_tile(rows, columns, scratch);
-  Gemm(scratch).multiply({sum.left.data + row, sum.left.stride, true},
-                         {pointer_to(sum.right.data + column), sum.right.stride}, rows, columns,
-                         rows_, tile, false, [&](const Strip& strip) {
-                           for (Index r = 0; r < strip.rows; ++r) {
-                             const Index at =
-                                 (row + strip.row + r) * sum.stride + column + strip.column;
-                             add_exactly(strip.values[r], strip.columns, sum.total + at);
-                           }
-                         });
+  Gemm gemm(scratch);
+  gemm.expect_epilogue({pointer_to(sum.total + row * sum.stride + column), sum.stride}, {});
+  gemm.multiply({sum.left.data + row, sum.left.stride, true},
+                {pointer_to(sum.right.data + column), sum.right.stride}, rows, columns, rows_, tile,
+                false, [&](const Strip& strip) {
+                  for (Index r = 0; r < strip.rows; ++r) {
+                    const Index at = (row + strip.row + r) * sum.stride + column + strip.column;
+                    add_exactly(strip.values[r], strip.columns, sum.total + at);
+                  }
+                });
 }
 
 void ChunkSums::add_columns(const Sum& sum, Index column) const {
@@ -49,6 +50,7 @@ void ChunkSums::add_columns(const Sum& sum, Index column) const {
     float block[kSumColumns] = {};
     for (Index r = start; r < min(rows_, start + kBlock); ++r) {
       const float* terms = sum.left[r] + column;
+      if (r + 4 < rows_) prefetch(pointer_to(terms + 4 * sum.left.stride), count);
       if (!sum.right.data) add_row(terms, count, block);
       for (Index i = 0; sum.right.data && i < count; i += kLanes) {
         store(block + i, load(block + i) + load(terms + i) * load(sum.right[r] + column + i));

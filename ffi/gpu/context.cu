@@ -51,6 +51,10 @@ Tensor with_inner_axis(const Tensor& tensor, Index size, Index stride) {
   return parts;
 }
 
+void refuse_int8(bool is_asked) {
+  if (is_asked) throw std::invalid_argument("there is no GPU kernel for `int8`");
+}
+
 void require_one_dtype(const char* names, const Tensor& first,
                        std::initializer_list<Tensor> others) {
   for (const Tensor& other : others) {

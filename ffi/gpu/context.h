@@ -47,6 +47,8 @@ Tensor with_inner_axis(const Tensor& tensor, Index size, Index stride);
 void require_one_dtype(const char* names, const Tensor& first,
                        std::initializer_list<Tensor> others);
 
+void refuse_int8(bool is_asked);
+
 // Multiplies known tiles through each matrix path of a device, and waits for the result. Returns
 // what is wrong, or nothing.
 std::string check_device(int device);

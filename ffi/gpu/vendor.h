@@ -13,10 +13,10 @@
 //   thread, threads, block, shared_memory
 //   sync_block, sync_warp  Barriers that also order accesses to shared memory.
 //   shuffle, ballot        Every lane of the warp must call them.
-//   uniform                Tells the compiler that all lanes have the same value, to spare
-//   registers. atomic_add fence_schedule, opaque Keep a compiler that would run out of registers
-//   from loading ahead,
-//                          and from hoisting what follows from a warp-wide value out of a loop.
+//   uniform                Tells the compiler that all lanes have one value, to spare registers.
+//   atomic_add
+//   fence_schedule         Keeps a compiler that would run out of registers from loading ahead.
+//   opaque                 Keeps it from hoisting what a warp-wide value gives out of a loop.
 //   Words<N, alignment>    What the compiler loads and stores with as few instructions as it can.
 //   store_global           Stores four words at an aligned address, with one instruction.
 //   copy_async, commit_copies, wait_copies<N>

@@ -65,8 +65,8 @@ class Mlp:
         *early, up, down = self.layers
         for layer in early:
             x, norm = layer(x, norm=norm, activation=self.activation), None
-        weights = (up.weight, up.bias, down.weight, down.bias)
-        return ops.mlp(x, *weights, activation=self.activation, **_fused(norm), **keywords)
+        keywords |= {"activation": self.activation, **_fused(norm)}
+        return ops.mlp(x, up.weight, up.bias, down.weight, down.bias, **keywords)
 
 
 def split_heads(block: str, channels: Any, heads: Any) -> tuple[int, int]:

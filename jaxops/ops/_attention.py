@@ -15,6 +15,7 @@ from jaxops._core.op import as_array, define_op
 from jaxops._core.placement import reshape_items
 from jaxops._core.plan import Composition, Preference
 from jaxops._core.selection import Implementation
+from jaxops.ops import _int8
 from jaxops.ops._math import halved, partition, plus, pool_cells, unpartition
 
 _WIDEST_GPU_HEAD = 256  # The last of `HeadWidths` in ffi/gpu/instances.h.
@@ -87,6 +88,7 @@ def _in_windows(
     window_columns: int,
     pool_queries: bool,
     scale: float,
+    int8: bool,
 ) -> Array:
     """Window attention, from an `attend` that takes a batch of windows."""
     # The part of a window that is larger than the whole map holds only padding. As in the kernel,
@@ -111,7 +113,11 @@ def _in_windows(
     if beyond:
         wide = jnp.promote_types(qkv.dtype, "f4")
         bias = jnp.zeros((1, 1, rows * columns + 1), wide).at[..., -1].set(math.log(beyond))
-    out = attend(*map(tokens, range(3)), bias=bias, scale=scale)
+    q, k, v = map(tokens, range(3))
+    if int8:
+        q, k, v = (x.astype(jnp.promote_types(x.dtype, "f4")) for x in (q, k, v))
+        q, k = _int8.round_around_zero(q, -1), _int8.round_within_range(k)
+    out = attend(q, k, v, bias=bias, scale=scale).astype(qkv.dtype)
     out = reshape_items(out, axis + 1, (rows // cell, columns // cell, *heads))
     return unpartition(out, h // cell, w // cell, axis)
 
@@ -125,8 +131,9 @@ def _each_by_op(q: Array, k: Array, v: Array, **shared: Any) -> Array:
 
 
 def _window_attention_sizes(
-    sizes: Mapping[str, int], window_rows: int, window_columns: int, pool_queries: bool, **_: Any
+    sizes: Mapping[str, int], window_rows: int, window_columns: int, pool_queries: bool, **o: Any
 ) -> dict[str, int]:
+    _int8.check_terms(o["int8"], sizes["d"])
     if not pool_queries:
         return {"y": sizes["rows"], "x": sizes["columns"]}
     halved("window", window_rows, window_columns)
@@ -141,7 +148,10 @@ _window_attention = define_op(
     derive=_window_attention_sizes,
     reference=partial(_in_windows, _each_by_reference),
     prefer_reference={
-        "gpu": Preference("for very wide heads", lambda qkv, **_: qkv.shape[-1] > _WIDEST_GPU_HEAD)
+        "gpu": Preference(
+            "for very wide heads, and in int8",
+            lambda qkv, int8, **_: int8 or qkv.shape[-1] > _WIDEST_GPU_HEAD,
+        )
     },
     factors=("pad",),
     composition=Composition(partial(_in_windows, _each_by_op)),
@@ -218,6 +228,7 @@ def window_attention(
     scale: float | None = None,
     pad: Float[Array, "3 h d"] | None = None,
     pool_queries: bool = False,
+    int8: bool = False,
     implementation: Implementation = None,
 ) -> Float[Array, "*b y x h d"]:
     """Self-attention within each window of a map, read from and written to the map itself.
@@ -231,6 +242,8 @@ def window_attention(
         like any other. Hiera pads before projecting, so there it is the projection's bias.
       pool_queries: Whether each 2x2 cell of queries becomes its maximum, which halves the output's
         height and width. The map and the window must then be even.
+      int8: Rounds each query and key of a head to 8 bits, as `linear` does its factors. On a CPU
+        that pays in windows of some hundreds of tokens.
       implementation: "native" (never falls back), "reference", or the best.
     """
     name = "window_attention"
@@ -241,6 +254,7 @@ def window_attention(
         window_rows=rows,
         window_columns=columns,
         pool_queries=options.flag(name, "pool_queries", pool_queries),
+        int8=options.flag(name, "int8", int8),
         scale=_scale(name, scale, as_array(name, "qkv", qkv)),
         implementation=implementation,
     )

@@ -30,7 +30,7 @@ _WIDEST_GPU_MLP = 192  # The last of `MlpWidths` in ffi/gpu/instances.h.
 
 def _product(x: Array, weight: Array, int8: bool) -> Array:
     if int8:
-        return _int8.round_row(x) @ _int8.round_columns(weight.astype(x.dtype))
+        return _int8.round_within_range(x) @ _int8.round_around_zero(weight.astype(x.dtype), 0)
     return in_dtype_of_weight(jnp.matmul, x, weight)
 
 
@@ -63,10 +63,7 @@ def _mlp_reference(
 
 
 def _check_terms(sizes: Mapping[str, int], int8: bool, **_: Any) -> dict[str, int]:
-    if int8 and (terms := max(sizes["k"], sizes.get("m", 0))) > _int8.MOST_TERMS:
-        raise ValueError(
-            f"with `int8`, a layer has at most {_int8.MOST_TERMS} inputs; got {terms}."
-        )
+    _int8.check_terms(int8, max(sizes["k"], sizes.get("m", 0)))
     return {}
 
 

@@ -3,7 +3,12 @@
 import jax.numpy as jnp
 from jax import Array, lax
 
-MOST_TERMS = 2**17  # `kMostInt8Terms` in ffi/ops/dense/op.h.
+_MOST_TERMS = 2**17  # Their sum fits 32 bits.
+
+
+def check_terms(int8: bool, terms: int) -> None:
+    if int8 and terms > _MOST_TERMS:
+        raise ValueError(f"with `int8`, a product has at most {_MOST_TERMS} terms; got {terms}.")
 
 
 def _on_grid(x: Array, origin: Array | float, span: Array, steps: int) -> Array:
@@ -12,11 +17,14 @@ def _on_grid(x: Array, origin: Array | float, span: Array, steps: int) -> Array:
     return lax.stop_gradient(rounded) + (x - lax.stop_gradient(x))
 
 
-def round_row(x: Array) -> Array:
-    """To 256 even levels, from its least value to its largest."""
-    return _on_grid(x, x.min(), x.max() - x.min(), 255) if x.size else x
+def round_within_range(x: Array) -> Array:
+    """Along the last axis, to 256 even levels from the least value to the largest."""
+    if not x.size:
+        return x
+    least = x.min(-1, keepdims=True)
+    return _on_grid(x, least, x.max(-1, keepdims=True) - least, 255)
 
 
-def round_columns(weight: Array) -> Array:
-    """Each to 255 even levels around zero."""
-    return _on_grid(weight, 0.0, jnp.abs(weight).max(0, keepdims=True, initial=0), 127)
+def round_around_zero(x: Array, axis: int) -> Array:
+    """Along `axis`, to 255 even levels."""
+    return _on_grid(x, 0.0, jnp.abs(x).max(axis, keepdims=True, initial=0), 127)

@@ -12,7 +12,7 @@ from pycocotools import mask as rle
 from jaxops.cli import _main, main
 from jaxops.cli._track import journal
 from jaxops.media import read_frames
-from jaxops.models import Prompt, Sam2, Tracker
+from jaxops.models import Prompt, Tracker
 from tests.media.videos import spoil, write_video
 from tests.models import clips, scenes
 
@@ -40,11 +40,6 @@ def track(video_checkpoint, tmp_path, monkeypatch, capsys):
         return status, capsys.readouterr().err
 
     return run
-
-
-@pytest.fixture(scope="module")
-def sam(video_checkpoint):
-    return Sam2.from_pretrained(video_checkpoint)
 
 
 def expected(sam, prompts=PROMPTS, skipped=None):

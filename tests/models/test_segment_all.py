@@ -1,14 +1,8 @@
 import numpy as np
 import pytest
 
-from jaxops.models import Sam2
 from tests.models.clips import NOISE
 from tests.models.scenes import iou
-
-
-@pytest.fixture(scope="module")
-def sam(video_checkpoint):
-    return Sam2.from_pretrained(video_checkpoint)
 
 
 def test_equals_a_loop_over_clicks(sam):

@@ -19,11 +19,6 @@ from tests.support import assert_close, relative_error
 TOLERANCE = 1e-3
 
 
-@pytest.fixture(scope="module")
-def sam(video_checkpoint):
-    return Sam2.from_pretrained(video_checkpoint)
-
-
 def assert_as_recorded(got, label, frames=slice(None)):
     with np.load(scenes.RECORDED / "small_video.npz") as recorded:
         logits, scores = (recorded[f"{label}/{i}"][frames] for i in range(2))

@@ -81,6 +81,19 @@ def test_what_is_not_finite_spoils_its_row_or_column(bad, implementation):
     np.testing.assert_array_equal(got, (np.arange(3) == 1)[:, None] | (np.arange(4) == 3))
 
 
+@both
+@pytest.mark.parametrize(("size", "d"), [((23, 25), 24), ((2, 3), 7)])
+def test_window_attention(size, d, implementation):
+    qkv = np.random.default_rng(0).standard_normal((*size, 3, 2, d), "f4")
+    got = ops.window_attention(qkv, size, int8=True, implementation=implementation)
+    q, k, v = np.moveaxis(qkv.astype("f8"), 2, 0)
+    k, q = rounded(k, q.reshape(-1, d).T)
+    assert_close(
+        got, oracles.window_attention(np.stack([q.T.reshape(v.shape), k, v], 2), size), 5e-4
+    )
+    assert relative_error(got, oracles.window_attention(qkv, size)) > 1e-3
+
+
 def test_mapped_weights_are_one_call():
     x, weights = np.split(np.random.default_rng(0).standard_normal((4, 9, 9), "f4"), [1])
     ensemble = jax.jit(jax.vmap(lambda weight: ops.linear(x[0], weight, int8=True)))
@@ -101,5 +114,5 @@ def test_derivatives_pass_straight_through_the_roundings():
 def test_refusals():
     with pytest.raises(TypeError, match="`int8` must be"):
         ops.linear(np.ones(2), np.ones((2, 2)), int8="yes")
-    with pytest.raises(ValueError, match="at most 131072 inputs; got 131073"):
+    with pytest.raises(ValueError, match="at most 131072 terms; got 131073"):
         ops.linear(np.ones(2**17 + 1), np.ones((2**17 + 1, 1)), int8=True)

@@ -86,6 +86,7 @@ void run(const WindowAttention& op, Context& context) {
     const Index inside = rows * columns, outside = op.window_rows * op.window_columns - inside;
     const Index keys = inside + (outside > 0);
     Flash flash(queries, keys, d, d, op.scale, query, scratch);
+    if (op.is_int8) flash.use_int8(scratch);
     for (Index key = 0, y = 0, x = 0; key < keys; key += kKeyTile) {
       const Index count = min(kKeyTile, keys - key);
       for (Index j = 0; j < count; ++j) {

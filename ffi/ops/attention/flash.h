@@ -9,7 +9,7 @@
 //         each may lie on a page of its own, and every panel of the block's queries then uses them.
 #pragma once
 
-#include "ffi/cpu/gemm.h"
+#include "ffi/cpu/int8.h"
 #include "ffi/cpu/math.h"
 
 namespace jaxops::JAXOPS_VARIANT {
@@ -55,9 +55,22 @@ class Flash {
     }
   }
 
+  // Has the scores taken in 8-bit integers. It comes before the first key.
+  void use_int8(Scratch& scratch) {
+    int8_ = {width_, queries_, scratch.take(Int8Matrix::floats(width_, queries_))};
+    for (Index first = 0; first < queries_; first += kTileColumns) {
+      int8_.set_panel(first, {pointer_to(q_ + first * padded(width_)), kTileColumns});
+    }
+    keys_ = int8_.take_codes(kKeyTile, scratch);
+  }
+
   // Makes `key` and `value` number `slot` of the next tile. Null gives zeros.
   void set_key(Index slot, Pointer key, Pointer value) {
-    copy(key, width_, pointer_to(keys_[slot]));
+    if (int8_) {
+      int8_.round(read_row(key, width_, spare_), keys_[slot]);
+    } else {
+      copy(key, width_, pointer_to(keys_[slot]));
+    }
     copy(value, value_width_, pointer_to(values_[slot]));
   }
 
@@ -68,8 +81,14 @@ class Flash {
     const Tile scores{scores_, kTileColumns};
     for (Index first = 0; first < queries_; first += kTileColumns) {
       const Index count = min(kTileColumns, queries_ - first);
-      multiply_tiles(keys_, {q_ + first * padded(width_), kTileColumns}, keys, count, width_,
-                     scores, false, next_keys);
+      for (Index j = 0; int8_ && j < keys; j += kTileRows) {
+        next_keys.fetch(1);
+        int8_.multiply(keys_.from(j, 0), min(kTileRows, keys - j), first, scores.from(j, 0));
+      }
+      if (!int8_) {
+        multiply_tiles(keys_, {q_ + first * padded(width_), kTileColumns}, keys, count, width_,
+                       scores, false, next_keys);
+      }
       adjust(first, count, scores);
       float* out = out_ + first * padded(value_width_);
       for (Index i = 0; i < count; i += kLanes) weigh(keys, first + i, scores_ + i, out + i);
@@ -146,6 +165,7 @@ class Flash {
   Index queries_, width_, value_width_;
   float *q_, *out_;         // Panels of kTileColumns queries.
   float *peaks_, *totals_;  // Each query's largest score, and sum of weights relative to it.
+  Int8Matrix int8_;         // The same queries, rounded. The keys are then codes.
   Tile keys_, values_;
   float *scores_, *spare_;
 };

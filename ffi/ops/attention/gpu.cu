@@ -359,6 +359,7 @@ void run(const Attention& op, Context& context) {
 }
 
 void run(const WindowAttention& op, Context& context) {
+  refuse_int8(op.is_int8);
   require_one_dtype("`qkv`, `pad` and `out`", op.out, {op.qkv, op.pad});
   const Index channels = op.heads * op.width, pool = op.pool;
   const ScoreOperand none(absent(op.out), 0);

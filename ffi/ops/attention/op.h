@@ -86,6 +86,7 @@ struct WindowAttention {
   Index items, rows, columns, heads, width, window_rows, window_columns;
   Index pool;  // The side of the cell whose queries become one: 1 or 2.
   float scale;
+  bool is_int8;
 
   explicit WindowAttention(Call& call)
       : qkv(call.input("qkv", "rc3hd")),
@@ -98,7 +99,8 @@ struct WindowAttention {
         window_rows(call.integer("window_rows", 1)),
         window_columns(call.integer("window_columns", 1)),
         pool(1 + call.integer("pool_queries", 0, 1)),
-        scale(call.real("scale")) {
+        scale(call.real("scale")),
+        is_int8(call.int8(width)) {
     call.require((rows | columns | window_rows | window_columns) % pool == 0,
                  "pooling needs an even map and an even window");
     call.set_size('y', rows / pool);

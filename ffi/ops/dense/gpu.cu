@@ -11,7 +11,7 @@ namespace jaxops::gpu {
 template void run_layer<false>(const Context&, const Layer&);
 
 void run(const Linear& op, Context& context) {
-  if (op.is_int8) throw std::invalid_argument("there is no GPU kernel for `int8`");
+  refuse_int8(op.is_int8);
   require_one_dtype("`x` and `weight`", op.x, {op.weight});
   const Epilogue epilogue{op.bias, op.residual, absent(op.x), op.out, op.activation};
   run_layer<false>(context, {op.x, op.norm_scale, op.norm_bias, op.weight, epilogue, op.inputs,

@@ -1,8 +1,6 @@
 // A dense layer as a problem for gemm.h. The gradient and the MLP use it too.
 #pragma once
 
-#include <stdexcept>
-
 #include "ffi/gpu/gemm.h"
 #include "ffi/gpu/rows.h"
 

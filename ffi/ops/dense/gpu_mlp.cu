@@ -125,7 +125,7 @@ void launch_mlp(const Context& context, const Layer& up, const Layer& down) {
 }  // namespace
 
 void run(const Mlp& op, Context& context) {
-  if (op.is_int8) throw std::invalid_argument("there is no GPU kernel for `int8`");
+  refuse_int8(op.is_int8);
   require_one_dtype("`x`, `weight1` and `weight2`", op.x, {op.weight1, op.weight2});
   const Tensor none = absent(op.x);
   const Epilogue first{op.bias1, none, none, none, op.activation};

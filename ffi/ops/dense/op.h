@@ -5,8 +5,6 @@
 
 namespace jaxops {
 
-constexpr Index kMostInt8Terms = 1 << 17;  // Their sum fits 32 bits.
-
 // The operands that `linear`, `mlp` and their gradients have in common.
 struct DenseInput {
   Tensor x, norm_scale, norm_bias;
@@ -23,7 +21,7 @@ struct DenseInput {
         inputs(call.size('k')),
         eps(call.real("eps")),
         activation(call.activation()),
-        is_int8(call.integer("int8", 0, 1)) {
+        is_int8(call.int8(inputs)) {
     call.require(!norm_scale == !norm_bias, "`norm_scale` and `norm_bias` come together");
   }
 };
@@ -37,9 +35,7 @@ struct LinearInput : DenseInput {
         weight(call.input("weight", "kn")),
         bias(call.optional_input("bias", "n")),
         residual(call.optional_input("residual", "n")),
-        outputs(call.size('n')) {
-    call.require(!is_int8 || inputs <= kMostInt8Terms, "the rows are too long for `int8`");
-  }
+        outputs(call.size('n')) {}
 };
 
 struct Linear : LinearInput {
@@ -61,8 +57,7 @@ struct MlpInput : DenseInput {
         residual(call.optional_input("residual", "n")),
         hidden(call.size('m')),
         outputs(call.size('n')) {
-    call.require(!is_int8 || max(inputs, hidden) <= kMostInt8Terms,
-                 "the rows are too long for `int8`");
+    call.int8(hidden);
   }
 };
 

@@ -12,6 +12,7 @@
 //   each_row(rows, body(row, line))               where `line` has
 //       each(n, body(column)), sum(n, term(column)), peak(n, term(column))
 //       read(pointer, n, padded n, row), write(row, n, pointer), set(address, x), add(address, x)
+//       expect(pointer, n), if the engine `kPrefetches`
 //   add_columns(total, rows, columns, term(row, column))
 //   multiply<left is transposed, right is transposed>(a, b, out, rows, columns, depth, adds)
 //       It may leave anything in `out` between `columns` and the next multiple of 16.
@@ -108,8 +109,11 @@ class BlockGradient {
       line.set(keys[row / op_.tokens()] + row % op_.tokens(), is_key);
     });
     attention_forward();
+    expect(first + windows_, op_.x);
     mlp_forward();
+    expect(first + windows_, op_.cotangent);
     mlp_backward();
+    expect(first, op_.d_x);
     attention_backward();
     if (!op_.d_x) return;
     each_token(first, [&](int row, const auto& line, Index pixel, bool) {
@@ -152,6 +156,14 @@ class BlockGradient {
            is_inside || op_.kind != WindowKind::kSwin ||
                (down.has_padded(y) && across.has_padded(x)));
     });
+  }
+
+  JAXOPS_STEP void expect([[maybe_unused]] Index first, [[maybe_unused]] const Tensor& map) const {
+    if constexpr (Engine::kPrefetches) {
+      each_token(first, [&](int, const auto& line, Index pixel, bool) {
+        if (pixel >= 0) line.expect(map[item_] + pixel * op_.channels, op_.channels);
+      });
+    }
   }
 
   // What an "fp8" layer does to a factor. One that it clips becomes the next float beyond the

@@ -4,7 +4,7 @@
 //         sums. Lanes run along a token's channels, so that a weight's gradient is a plain product.
 //         Each matrix, and its transpose, is packed into panels once a call.
 #include "ffi/cpu/fp8.h"
-#include "ffi/cpu/math.h"
+#include "ffi/cpu/panels.h"
 #include "ffi/cpu/sums.h"
 
 #define JAXOPS_BACK_END JAXOPS_VARIANT
@@ -42,6 +42,7 @@ struct Line {
     for (int j = n / kLanes * kLanes; j < width; j += kLanes) store(row + j, Vec{});
     copy(from, n, pointer_to(row));
   }
+  JAXOPS_INLINE void expect(Pointer row, int n) const { prefetch(row, n); }
   JAXOPS_INLINE void write(const float* row, int n, Pointer to) const { write_row(row, n, to); }
   JAXOPS_INLINE void set(float* address, float x) const { *address = x; }
   JAXOPS_INLINE void add(float* address, float x) const { *address += x; }
@@ -88,6 +89,8 @@ class Panels {
 
 class Engine {
  public:
+  static constexpr bool kPrefetches = true;
+
   Engine(const Panels& panels, const TilePlan& plan, Scratch& scratch)
       : panels_(panels), transposed_(take_tile(plan.head, plan.side, scratch)) {}
 
@@ -118,29 +121,31 @@ class Engine {
   template <bool kLeftTransposed, bool kRightTransposed>
   void multiply(Tile a, Tile b, Tile out, int rows, int columns, int depth, bool adds) const {
     if (kRightTransposed) transpose_tile(b, columns, depth, transposed_);
-    multiply_tiles({a.data, a.stride, kLeftTransposed}, kRightTransposed ? transposed_ : b, rows,
-                   columns, depth, out, adds);
+    const Product product{
+        a.data,  a.stride,           rows, depth, kRightTransposed ? transposed_ : b, out,
+        nullptr, adds ? out : Tile{}};
+    JAXOPS_VARIANT::multiply<kLeftTransposed ? Form::kByColumns : Form::kByRows>(product, columns);
   }
 
   void forward(const PackedLayer& layer, Tile in, Tile out, int rows, int depth) const {
     for (Index j = 0; j < layer.lines; j += kTileColumns) {
-      multiply_tiles(in, panels_.forward(layer, depth, j), rows, min(kTileColumns, layer.lines - j),
-                     depth, out.from(0, j));
+      multiply<false, false>(in, panels_.forward(layer, depth, j), out.from(0, j), rows,
+                             min(kTileColumns, layer.lines - j), depth, false);
     }
   }
 
   void backward(const PackedLayer& layer, Tile d_out, Tile d_in, int rows, int depth) const {
     for (Index j = 0; j < depth; j += kTileColumns) {
-      multiply_tiles(d_out, panels_.backward(layer, j), rows, min(kTileColumns, depth - j),
-                     layer.lines, d_in.from(0, j));
+      multiply<false, false>(d_out, panels_.backward(layer, j), d_in.from(0, j), rows,
+                             min(kTileColumns, depth - j), layer.lines, false);
     }
   }
 
   void add_weight_gradient(const PackedLayer& layer, Tile in, Tile d_out, int rows, int depth,
                            float* sums) const {
     for (Index k = 0; k < depth; k += kGroup) {
-      multiply_tiles({d_out.data, d_out.stride, true}, in.from(0, k), layer.lines, kGroup, rows,
-                     {sums + layer.matrix + k * layer.lines, kGroup}, true);
+      const Tile slab{sums + layer.matrix + k * layer.lines, kGroup};
+      multiply<true, false>(d_out, in.from(0, k), slab, layer.lines, kGroup, rows, true);
     }
   }
 

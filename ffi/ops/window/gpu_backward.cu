@@ -98,6 +98,8 @@ struct Line {
 
 template <class T>
 struct Engine {
+  static constexpr bool kPrefetches = false;
+
   using Matrix = window::Tile;
   static constexpr int kRows = 64;
   static constexpr int kBytes = 2 * FactorTile<float, kRows, kGroup, true>::kBytes;

@@ -96,6 +96,7 @@ class HieraBlock:
             self.window or (x.shape[-3], x.shape[-2]),
             pad=self.qkv.bias.reshape(packed),  # Hiera pads with zeros between the norm and `qkv`.
             pool_queries=self.shortcut is not None,
+            int8=self.int8 and self.window is None,  # Windows are too small to repay it.
         )
         x = self.projection(attended.reshape(skip.shape), residual=skip, int8=self.int8)
         return self.mlp(x, norm=self.mlp_norm, residual=x, int8=self.int8)
@@ -134,7 +135,10 @@ class ImageEncoder:
 def _run(steps: Sequence[_Step], x: Array) -> tuple[Array, list[Array]]:
     maps = []
     for block, lateral in steps:
-        x = block(x)
+        # A block that pools would keep six times its input for a gradient, so it runs again.
+        x = (jax.checkpoint(HieraBlock.__call__) if block.shortcut else HieraBlock.__call__)(
+            block, x
+        )
         if lateral is not None:
             maps.append(lateral(x))
     return x, maps
