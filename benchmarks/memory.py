@@ -1,4 +1,7 @@
-"""The memory of whole processes, on Linux: `python -m benchmarks.memory [PART ...]`."""
+"""The memory of whole processes, on Linux: `python -m benchmarks.memory [PART ...]`.
+
+Only the process that runs PyTorch imports it.
+"""
 
 import argparse
 import json
@@ -9,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from benchmarks import naf, sam2
-from benchmarks.table import normal
 from benchmarks.timing import describe_machine, print_header, print_row
 from jaxops.models import Naf, Sam2
-from tests.models import clips, peer, scenes
+from tests.models import clips, scenes
 
 
 def _resident() -> list[int]:
@@ -31,12 +34,23 @@ def _alone(function: Callable, *arguments: Any) -> None:
         raise SystemExit(process.exitcode)
 
 
+def encoder_loss(sam: Sam2, pixels: jax.Array) -> jax.Array:
+    return sum(jnp.square(x).mean() for x in jax.tree.leaves(sam.encode(pixels)))
+
+
+def encoder_gradient(sam: Sam2, pixels: jax.Array) -> Any:
+    return jax.grad(encoder_loss)(sam, pixels).image_encoder
+
+
 def _gradient(library: str) -> None:
+    pixels = np.random.default_rng(0).standard_normal((1, 1024, 1024, 3), "f4")
     if library == "PyTorch":
-        sam2.torch_gradient(peer.load(scenes.TINY), sam2.planar(sam2.photos()))()
+        from benchmarks import sam2
+        from tests.models import peer
+
+        sam2.torch_gradient(peer.load(scenes.TINY), sam2.planar(pixels))()
     else:
-        sam = Sam2.from_pretrained(scenes.TINY)
-        jax.block_until_ready(jax.jit(sam2.encoder_gradient)(sam, sam2.photos()))
+        jax.block_until_ready(jax.jit(encoder_gradient)(Sam2.from_pretrained(scenes.TINY), pixels))
     print_row(f"SAM 2 encoder, gradients, in {library}", *_resident(), "")
 
 
@@ -66,7 +80,8 @@ def tracking() -> None:
 
 
 def _upsample() -> None:
-    arrays = normal(1024, 1024, 3), normal(64, 64, naf.CHANNELS), naf.points(30_000)
+    rng = np.random.default_rng(0)
+    arrays = [rng.random(shape, "f4") for shape in ((1024, 1024, 3), (64, 64, 1024), (30_000, 2))]
     jax.jit(Naf.sample)(Naf.init(jax.random.key(0)), *arrays).block_until_ready()
     print_row("NAF, 1024x1024 at 30,000 points", *_resident(), "")
 
@@ -76,7 +91,7 @@ def upsampling() -> None:
 
 
 def _idle() -> None:
-    print_row("Only this script's imports", *_resident(), "")
+    print_row("Only JAX and jaxops, imported", *_resident(), "")
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from skimage import data
 
+from benchmarks.memory import encoder_gradient
 from benchmarks.table import Call, Job
 from benchmarks.timing import THREADS
 from jaxops.models import Prompt, Sam2
@@ -110,14 +111,6 @@ def int8_job(peers: Callable[[], dict[str, Call]], scale: int) -> Job:
 def _int8_peers() -> dict[str, Call]:
     run = on_onnx_runtime(onnx_file_in_int8())
     return {"ONNX Runtime in int8": partial(run, planar(photos()).numpy())}
-
-
-def encoder_loss(sam: Sam2, pixels: jax.Array) -> jax.Array:
-    return sum(jnp.square(x).mean() for x in jax.tree.leaves(sam.encode(pixels)))
-
-
-def encoder_gradient(sam: Sam2, pixels: jax.Array) -> Any:
-    return jax.grad(encoder_loss)(sam, pixels).image_encoder
 
 
 def torch_gradient(model: Any, pixels: torch.Tensor) -> Call:

@@ -146,9 +146,9 @@ def _cells(make: Callable[[Any], Job], rates: tuple[float, float], with_growth: 
     def beside(name: str, rounds: int, patience: float) -> list[float]:
         return [*race({"": ours, name: peers[name]}, rounds, patience, is_warm=True).values()]
 
-    pairs = {name: beside(name, 3, 4) for name in peers} if len(peers) > 1 else {}
+    pairs = {name: beside(name, 3, 2) for name in peers} if len(peers) > 1 else {}
     closest = min(peers, key=lambda name: pairs[name][1] / pairs[name][0] if pairs else 0)
-    own, best = pairs[closest] = beside(closest, 9, 50)
+    own, best = pairs[closest] = beside(closest, 7, 30)
     sizes = program.memory_analysis()
     moved = sizes.argument_size_in_bytes + sizes.output_size_in_bytes
     least, bound = max((job.flops / rates[0], "GEMM"), (moved / rates[1], "copy"))

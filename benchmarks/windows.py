@@ -137,13 +137,30 @@ def ensemble_job(gradients, scale):
     )
 
 
+def unet_flops(net, tokens):
+    def per_token(layer):
+        own = [*(getattr(layer, name) for name in LAYERS), *layer.embed]
+        by_cell = sum(pair[0].size for pair in (layer.merge, layer.expand) if pair) / 4
+        inner = len(layer.projection[0])
+        products = 1 if layer.qkv[0].shape[1] == inner else 2
+        return sum(weight.size for weight, _ in own) + by_cell + products * layer.window**2 * inner
+
+    levels = [*zip(net.encoders, net.decoders, strict=True), net.middle]
+    return sum(2 * tokens / 4**i * sum(map(per_token, level)) for i, level in enumerate(levels))
+
+
 def unet_job(name, scale):
     (h, *shape), dtype = UNETS[name]
-    net = WindowUNet.preset(jax.random.key(0), name, dtype=dtype).pack()
-    arguments = net, normal(scale * h, *shape).astype(dtype), jnp.int32(1)
+    net = WindowUNet.preset(jax.random.key(0), name, dtype=dtype)
+    arguments = net.pack(), normal(scale * h, *shape).astype(dtype), jnp.int32(1)
     # A flipped FP8 code changes everything after it, so these two nets only roughly agree.
     tolerance = 0.5 if name == "fp8" else 1e-2
-    return Job(lambda net, x, frame: net(x, frame=frame), arguments, tolerance=tolerance)
+    return Job(
+        lambda net, x, frame: net(x, frame=frame),
+        arguments,
+        unet_flops(net, h * shape[0]),
+        tolerance=tolerance,
+    )
 
 
 WORK = {

@@ -1,4 +1,5 @@
 import re
+from functools import cache
 
 import jax
 import jax.numpy as jnp
@@ -26,22 +27,26 @@ def place(mesh, arrays, specs):
     return [jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(arrays, specs, strict=True)]
 
 
+def gradient_of(function, floats):
+    return jax.grad(lambda *xs: jnp.square(function(*xs) + 1).sum(), floats)
+
+
+@cache  # So that the modes share one compiled reference.
+def with_gradient(using, floats):
+    return lambda *xs: (using("reference")(*xs), gradient_of(using("reference"), floats)(*xs))
+
+
 def check(mode, mesh, using, inputs, specs, out_spec, floats, local_output):
     """Values and gradients are right, nothing is gathered, and a kernel makes only its part."""
-
-    def gradient(function):
-        return jax.grad(lambda *xs: jnp.square(function(*xs) + 1).sum(), floats)
-
     function = using("native")
     if mode == "shard_map":
         function = jax.shard_map(function, mesh=mesh, in_specs=tuple(specs), out_specs=out_spec)
     placed = place(mesh, inputs, specs)
     with jax.set_mesh(mesh):
         forward = jax.jit(function).lower(*placed).compile()
-        backward = jax.jit(gradient(function)).lower(*placed).compile()
+        backward = jax.jit(gradient_of(function, floats)).lower(*placed).compile()
         out, gradients = forward(*placed), backward(*placed)
-    assert_close(out, in_float64(using("reference"), *inputs))
-    assert_close(gradients, in_float64(gradient(using("reference")), *inputs))
+    assert_close((out, gradients), in_float64(with_gradient(using, tuple(floats)), *inputs))
     assert out.sharding.is_equivalent_to(NamedSharding(mesh, out_spec), out.ndim)
     assert not MOVES_DATA.search(forward.as_text() + backward.as_text())
     assert "all-reduce" not in forward.as_text()

@@ -1,9 +1,12 @@
+from functools import cache
+
 import jax
 import numpy as np
 import pytest
 
 from jaxops import ops
 from jaxops._core.op import registered_ops
+from jaxops._core.plan import substitute
 from tests.conformance import CASES, every_case, every_op
 from tests.support import TOLERANCE, assert_close, custom_calls, first_cases, in_float64, output_of
 
@@ -61,20 +64,24 @@ def test_default_matmul_precision(case):
     assert_close(got, case.oracle(*inputs), TOLERANCE["float16"])  # TF32 has f16's mantissa.
 
 
+@cache  # So that all dtypes share one compiled reference.
+def pull_back(case, implementation):
+    def gradients(cotangent, *inputs):
+        pulled = jax.vjp(case.using(implementation), *inputs)[1](cotangent)
+        return [pulled[i] for i in case.floats]
+
+    return gradients
+
+
 def check_gradients(case, dtype):
-    def pull_back(implementation):
-        def gradients(cotangent, *inputs):
-            pulled = jax.vjp(case.using(implementation), *inputs)[1](cotangent)
-            return [pulled[i] for i in case.floats]
-
-        return gradients
-
     inputs = case.inputs(dtype)
     out = jax.eval_shape(case.using("native"), *inputs)
     cotangent = np.random.default_rng(1).standard_normal(out.shape).astype(out.dtype)
-    got = jax.jit(pull_back("native"))(cotangent, *inputs)
+    got = jax.jit(pull_back(case, "native"))(cotangent, *inputs)
     assert {x.dtype.name for x in got} == {dtype}
-    assert_close(got, in_float64(pull_back("reference"), cotangent, *inputs), TOLERANCE[dtype])
+    assert_close(
+        got, in_float64(pull_back(case, "reference"), cotangent, *inputs), TOLERANCE[dtype]
+    )
 
 
 @pytest.mark.kernel
@@ -93,9 +100,13 @@ def test_gradients_from_the_reference(case):
 @pytest.mark.parametrize("case", first_cases(WITH_BACKWARD), ids=str)
 def test_each_gradient_alone(case):
     """A backward kernel leaves out what is not asked for."""
-    loss, inputs = case.loss("native"), case.inputs()
-    alone = [jax.jit(jax.grad(loss, i))(*inputs) for i in case.floats]
-    assert_close(alone, jax.jit(case.gradient("native"))(*inputs))
+    inputs, function = case.inputs(), case.using("native")
+
+    def alone(cotangent, *xs):
+        return [jax.vjp(substitute(function, xs, [i]), xs[i])[1](cotangent)[0] for i in case.floats]
+
+    arguments = function(*inputs), *inputs
+    assert_close(jax.jit(alone)(*arguments), jax.jit(pull_back(case, "native"))(*arguments))
 
 
 @every_op

@@ -23,7 +23,8 @@ These are all the public names. A program written against them keeps working in 
 def _signature(function):
     def plain(parameter):
         default = parameter.default
-        default = default.__name__ if isinstance(default, type) else default
+        if isinstance(default, type) and default is not parameter.empty:
+            default = default.__name__
         return parameter.replace(annotation=parameter.empty, default=default)
 
     parameters = inspect.signature(function).parameters.values()
