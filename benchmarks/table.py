@@ -146,9 +146,12 @@ def _cells(make: Callable[[Any], Job], rates: tuple[float, float], with_growth: 
     def beside(name: str, rounds: int, patience: float) -> list[float]:
         return [*race({"": ours, name: peers[name]}, rounds, patience, is_warm=True).values()]
 
-    pairs = {name: beside(name, 3, 2) for name in peers} if len(peers) > 1 else {}
-    closest = min(peers, key=lambda name: pairs[name][1] / pairs[name][0] if pairs else 0)
-    own, best = pairs[closest] = beside(closest, 7, 30)
+    pairs = {name: beside(name, 3, 2) if len(peers) > 1 else [1.0, 1.0] for name in peers}
+    settled = set()
+    while (closest := min(pairs, key=lambda name: pairs[name][1] / pairs[name][0])) not in settled:
+        pairs[closest] = beside(closest, 7, 30)
+        settled.add(closest)
+    own, best = pairs[closest]
     sizes = program.memory_analysis()
     moved = sizes.argument_size_in_bytes + sizes.output_size_in_bytes
     least, bound = max((job.flops / rates[0], "GEMM"), (moved / rates[1], "copy"))

@@ -103,6 +103,12 @@ void copy(Pointer from, Index n, Pointer to) {
   if (n <= 0) return;
   if (!from) {
     __builtin_memset(to.bytes, 0, n * byte_width(to.dtype));
+  } else if (from.dtype == DType::kF32 && to.dtype == DType::kF32 && n >= kLanes &&
+             n <= 4 * kLanes) {
+    JAXOPS_EACH(v, 4) {  // Faster than a call of memcpy. The vectors may overlap.
+      const Index at = min(v * kLanes, n - kLanes);
+      store(floats(to) + at, load(floats(from) + at));
+    }
   } else if (from.dtype == to.dtype) {
     __builtin_memcpy(to.bytes, from.bytes, n * byte_width(to.dtype));
   } else if (from.dtype == DType::kF32) {
@@ -135,17 +141,27 @@ Norm::Norm(Pointer scale, Pointer bias, Index n, float eps, Scratch& scratch) : 
   bias_ = load_row(bias, n, scratch);
 }
 
-float Norm::standardize(Pointer x, float* out) const {
+template <class Finish>
+JAXOPS_INLINE float Norm::standardize(Pointer x, float* out, const Finish& finish) const {
   const Index n = n_;
   const float* row = read_row(x, n, out);
-  // `mean` is the rounding error of the first mean, which may dwarf the deviation.
+  // `mean` is the rounding error of the first mean. The sums after that do not wait for each other,
+  // unless it is a large part of the deviation.
   const float pivot = sum_row(n, [&](Index i) { return load(row + i); }) / n;
-  const float mean = sum_row(n, [&](Index i) { return load(row + i) - pivot; }) / n;
-  auto centred = [&](Index i) { return load(row + i) - pivot - mean; };
-  const float variance = sum_row(n, [&](Index i) { return centred(i) * centred(i); }) / n;
+  auto moved = [&](Index i) { return load(row + i) - pivot; };
+  const float mean = sum_row(n, moved) / n;
+  float variance = sum_row(n, [&](Index i) { return moved(i) * moved(i); }) / n;
+  auto centred = [&](Index i) { return moved(i) - mean; };
+  if (mean * mean > 0x1p-24f * variance) {
+    variance = sum_row(n, [&](Index i) { return centred(i) * centred(i); }) / n;
+  }
   const float inverse = 1.0f / __builtin_sqrtf(variance + eps_);
-  for (Index i = 0; i < n; i += kLanes) store(out + i, centred(i) * inverse);
+  for (Index i = 0; i < n; i += kLanes) store(out + i, finish(centred(i) * inverse, i));
   return inverse;
+}
+
+float Norm::standardize(Pointer x, float* out) const {
+  return standardize(x, out, [](Vec y, Index) { return y; });
 }
 
 void Norm::affine(const float* row, float* out) const {
@@ -157,8 +173,8 @@ void Norm::affine(const float* row, float* out) const {
 
 void Norm::apply(Pointer x, float* out) const {
   if (!scale_) return static_cast<void>(load_row(x, n_, out));
-  standardize(x, out);
-  affine(out, out);
+  const float *scale = scale_, *bias = bias_;
+  standardize(x, out, [&](Vec y, Index i) { return y * load(scale + i) + load(bias + i); });
 }
 
 // (g - mean(g) - standard * mean(g * standard)) / deviation, where g = d_out * scale.

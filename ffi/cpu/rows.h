@@ -71,9 +71,7 @@ JAXOPS_INLINE void write_row(const float* row, Index n, Pointer to) {
 template <class Term>
 JAXOPS_INLINE float sum_row(Index n, const Term& term) {
   constexpr Index kBlock = 128 * kLanes;
-  double total = 0;
-  for (Index start = 0; start < n; start += kBlock) {
-    const Index end = min(n, start + kBlock);
+  auto block = [&](Index start, Index end) __attribute__((always_inline)) {
     Vec even{}, odd{};
     Index i = start;
     for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
@@ -81,8 +79,11 @@ JAXOPS_INLINE float sum_row(Index n, const Term& term) {
       odd += term(i + kLanes);
     }
     for (; i < end; i += kLanes) even += first_lanes(end - i) ? term(i) : Vec{};
-    total += sum_of(even + odd);
-  }
+    return sum_of(even + odd);
+  };
+  if (n <= kBlock) return block(0, n);
+  double total = 0;
+  for (Index start = 0; start < n; start += kBlock) total += block(start, min(n, start + kBlock));
   return static_cast<float>(total);
 }
 
@@ -110,6 +111,9 @@ class Norm {
   void gradient(const float* d_out, const float* standard, float inverse, float* d_x) const;
 
  private:
+  template <class Finish>
+  float standardize(Pointer x, float* out, const Finish& finish) const;
+
   const float *scale_ = nullptr, *bias_ = nullptr;
   Index n_;
   float eps_;

@@ -13,7 +13,7 @@ from jaxops._core import options
 from jaxops._core.op import as_array, define_op
 from jaxops._core.selection import Implementation
 from jaxops._core.signature import Spec, match
-from jaxops.ops._math import row_floats
+from jaxops.ops._math import computed_once, row_floats
 
 LevelShapes: TypeAlias = Sequence[tuple[int, int]]
 Sampling: TypeAlias = Literal["bilinear", "discrete"]
@@ -93,6 +93,7 @@ def sample_pyramid(
     # which would round a point at a pixel's centre into another cell than the kernels do.
     x = jnp.clip(locations[..., 0] * width, -2, width + 2)
     y = jnp.clip(locations[..., 1] * height, -2, height + 2)
+    x, y = computed_once(x), computed_once(y)
     heads = np.arange(value.shape[1])[None, :, None]
 
     def corner(row: Array, column: Array, counts: Array, share: Array | float) -> Array:

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from jaxops._core import options
 from jaxops._core.op import define_op
 from jaxops._core.selection import Implementation
-from jaxops.ops._math import row_floats
+from jaxops.ops._math import computed_once, row_floats
 
 Border: TypeAlias = Literal["shift", "zero"]
 
@@ -70,7 +70,7 @@ def _upsample_reference(q: Array, k: Array, v: Array, **window: Any) -> Array:
 def _between(coordinates: Array, size: int) -> tuple[Array, Array]:
     """The two pixels around each coordinate, and their weights."""
     x = coordinates * size - 0.5
-    x = jnp.where(x < 0, 0, jnp.where(x >= size - 1, size - 1, x))
+    x = computed_once(jnp.where(x < 0, 0, jnp.where(x >= size - 1, size - 1, x)))
     first = jnp.floor(x)
     pixels = jnp.minimum(jnp.stack([first, first + 1], 1).astype("i4"), size - 1)
     return pixels, jnp.stack([1 - (x - first), x - first], 1)

@@ -46,6 +46,7 @@ CASES = [
     conv("depthwise-strided", (40, 9, 5), (3, 2, 1, 5), stride=(2, 3), padding=4, groups=5),
     conv("multiplier", (6, 6, 3), (3, 3, 1, 6), groups=3, bias=None),
     conv("lopsided", (4, 5, 1), (2, 2, 1, 4), stride=2, padding=((0, 3), (5, 1))),
+    conv("thin", (2, 5, 301, 2), (3, 4, 2, 5), stride=2, padding=3, activation="gelu"),
     conv("one", (1, 1, 1), (1, 1, 1, 1)),
     conv("no-items", (0, 4, 4, 2), (3, 3, 2, 5)),
     conv("no-channels", (4, 4, 0), (3, 3, 0, 5)),

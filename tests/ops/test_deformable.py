@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from jaxops import ops
 from tests.ops import oracles
-from tests.support import Case, assert_close, custom_calls, in_float64, normal
+from tests.support import Case, assert_close, custom_calls, in_float64, normal, output_of
 
 TWO, FOUR = ((2, 3), (1, 2)), ((13, 17), (7, 9), (4, 5), (2, 3))
 
@@ -156,6 +156,27 @@ def test_what_is_not_sampled_may_hold_anything(implementation):
     weights = [[np.inf, np.nan], [1, np.nan], [1, np.nan]]
     got = with_gradients(value, ((1, 1),) * 3, points, weights, implementation=implementation)
     assert got == [1.875, [0, 0.375, 0], [0] * 4 + [2.5, -3.75] + [0] * 6, [0, 0, 1.875, 0, 0, 0]]
+
+
+ON_EDGES = """
+import jax, numpy as np
+from jaxops import nn
+
+levels, rng = ((100, 167), (13, 21)), np.random.default_rng(0)
+block = nn.DeformableAttention.init(jax.random.key(0), 8, heads=8, levels=2, points=4)
+query, source = rng.standard_normal((2, 1, 16973, 8), "f4")
+points = nn.encoder_reference_points(levels)[None]
+ours, plain = (
+    jax.jit(lambda b, *xs: b(*xs, levels, implementation=choice))(block, query, source, points)
+    for choice in ("native", "reference")
+)
+print(abs(ours - plain).max())
+"""
+
+
+def test_the_compiled_reference_keeps_a_point_in_one_cell():
+    """A new block samples on the cells' edges. Only optimised code fuses multiplies with adds."""
+    assert float(output_of(ON_EDGES, JAX_DISABLE_MOST_OPTIMIZATIONS="0", XLA_FLAGS="")) < 1e-3
 
 
 @pytest.mark.kernel

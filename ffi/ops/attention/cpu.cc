@@ -29,6 +29,11 @@ void run(const Attention& op, Context& context) {
       head.trim(key, count);
       if (count == 0) continue;
       for (Index j = 0; j < count; ++j) {
+        // The products of so few queries are too short to fetch the next tile behind.
+        if (queries <= kTileColumns && key + j + 16 < end) {
+          prefetch(head.token(op.k, key + j + 16, d), d);
+          prefetch(head.token(op.v, key + j + 16, e), e);
+        }
         flash.set_key(j, head.valid_token(op.k, key + j, d), head.valid_token(op.v, key + j, e));
       }
       const Index next = min(tile + kKeyTile, end), ahead = min(kKeyTile, end - next);

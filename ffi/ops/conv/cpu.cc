@@ -152,6 +152,8 @@ void convolve(const Convolution& op, Context& context) {
   const ConvInput input(op, context);
   if (op.groups > 1 && op.is_depthwise()) {
     convolve_depthwise(op, input, context);
+  } else if (is_thin(op)) {
+    convolve_thin(op, context);
   } else if (suits_winograd(op)) {
     convolve_by_winograd(op, input, context);
   } else {

@@ -28,6 +28,10 @@ void gather_patch(const Convolution& op, const ConvInput& input, Index item, Ind
 // By whichever method suits it.
 void convolve(const Convolution& op, Context& context);
 
+// Whether `convolve_thin` takes the call and is the faster.
+bool is_thin(const Convolution& op);
+void convolve_thin(const Convolution& op, Context& context);
+
 // Whether `convolve_by_winograd` takes the call and is the faster.
 bool suits_winograd(const Convolution& op);
 void convolve_by_winograd(const Convolution& op, const ConvInput& input, Context& context);

@@ -70,7 +70,7 @@ class Worker {
           prefetch_token(fetched);
         }
       };
-      if (op_.heads) block.run(x_, now_.windows, now_.presence, fetch_ahead);
+      op_.heads ? block.run(x_, now_.windows, now_.presence, fetch_ahead) : fetch_ahead(1, 1);
       store_tile();
     }
   }
