@@ -162,9 +162,10 @@ ON_EDGES = """
 import jax, numpy as np
 from jaxops import nn
 
-levels, rng = ((100, 167), (13, 21)), np.random.default_rng(0)
-block = nn.DeformableAttention.init(jax.random.key(0), 8, heads=8, levels=2, points=4)
-query, source = rng.standard_normal((2, 1, 16973, 8), "f4")
+levels, rng = ((100, 167), (50, 84), (25, 42), (13, 21)), np.random.default_rng(0)
+block = nn.DeformableAttention.init(jax.random.key(0), 8, heads=8, levels=4, points=4)
+block = jax.tree.map(lambda x: x + 1e-6 * rng.standard_normal(x.shape, "f4"), block)
+query, source = rng.standard_normal((2, 1, 22223, 8), "f4")
 points = nn.encoder_reference_points(levels)[None]
 ours, plain = (
     jax.jit(lambda b, *xs: b(*xs, levels, implementation=choice))(block, query, source, points)
