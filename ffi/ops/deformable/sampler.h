@@ -4,6 +4,7 @@
 // and then along the channels, which are contiguous, so a corner takes plain loads and no gather.
 #pragma once
 
+#include "ffi/cpu/elements.h"
 #include "ffi/cpu/rows.h"
 #include "ffi/ops/deformable/op.h"
 
@@ -33,13 +34,6 @@ inline Head pack_head(const Pyramid& op, Pointer first, Index pixels, Scratch& s
 // Whether a head is read often enough to repay `pack_head`.
 JAXOPS_INLINE bool is_worth_packing(const Pyramid& op, Index queries) {
   return queries * op.points >= 2 * op.pixels;
-}
-
-template <DType kType>
-JAXOPS_INLINE Vec load_as(const char* address) {
-  if constexpr (kType == DType::kF32) return load(address);
-  if constexpr (kType == DType::kF16) return from_f16(load<Halves>(address));
-  if constexpr (kType == DType::kBF16) return from_bf16(load<Halves>(address));
 }
 
 template <int... I>

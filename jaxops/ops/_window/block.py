@@ -37,7 +37,7 @@ Offset: TypeAlias = int | tuple[Any, Any] | Int[Array, "*#b 2"]
 
 _OP = "window_block"
 _MOST_CPU_WEIGHTS = 2**22  # The two tie at 512 channels, and smaller ops win at 768.
-_TILE_TOKENS = 64  # `kTileTokens` in ffi/ops/window/backward.h.
+_TILE_TOKENS = 64  # `kTileTokens` in ffi/ops/window/backward_plan.h.
 _GPU_WORKERS = 256  # Blocks for the backward kernel: about two for each multiprocessor.
 # That of "l2" only keeps a token of zeros from becoming NaN.
 _EPS = {SWIN: 1e-5, HIERA: 1e-6, L2: 1e-12, FP8_KIND: 2.0**-13}
