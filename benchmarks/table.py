@@ -89,11 +89,8 @@ def _rates() -> tuple[float, float]:
     rivals = {"PyTorch": lambda: torch.mm(left, right, out=product)}
     for name, function in {"XLA": jnp.matmul, "jaxops": ops.linear}.items():
         rivals[name] = partial(_compile(function, (a, b)), a, b)
-    rates = {name: 2 * a.size * 1024 / seconds for name, seconds in race(rivals, 10).items()}
-    bandwidth = 2 * large.nbytes / race({"copy": lambda: copy.copy_(source)}, 10)["copy"]
-    listed = ", ".join(f"{name} {rate / 1e9:.0f}" for name, rate in rates.items())
-    print(f"GEMM rates in GFLOP/s: {listed}. Copy bandwidth: {bandwidth / 1e9:.0f} GB/s.\n")
-    return max(rates.values()), bandwidth
+    rate = 2 * a.size * 1024 / min(race(rivals, 4).values())
+    return rate, 2 * large.nbytes / race({"copy": lambda: copy.copy_(source)}, 4)["copy"]
 
 
 def _check(job: Job, ours: Call, peers: Mapping[str, Call]) -> None:
@@ -171,8 +168,15 @@ def print_table(work: Work, with_growth: bool) -> None:
     torch.set_num_threads(THREADS)
     torch.set_grad_enabled(False)
     describe_machine("torch", "transformers", "onnxruntime", "openvino")
-    rates = _rates()
     names = "ms", "Peers, ms", "Ratio", "Share", "Temporaries, MB", "Compile, s", "Growth"
     print_header("Work", *names)
+    rates, due = [], 0.0
     for label, make in work.items():
-        print_row(label, *_cells(make, rates, with_growth))
+        if time.monotonic() > due:  # A shared machine's speed drifts.
+            rates.append(_rates())
+            due = time.monotonic() + 45
+        print_row(label, *_cells(make, rates[-1], with_growth))
+    gemm, copy = (
+        f"{min(each) / 1e9:.0f} to {max(each) / 1e9:.0f}" for each in zip(*rates, strict=True)
+    )
+    print(f"\nThe GEMM rate was {gemm} GFLOP/s, and the copy bandwidth {copy} GB/s.")

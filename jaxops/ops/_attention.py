@@ -242,8 +242,8 @@ def window_attention(
         like any other. Hiera pads before projecting, so there it is the projection's bias.
       pool_queries: Whether each 2x2 cell of queries becomes its maximum, which halves the output's
         height and width. The map and the window must then be even.
-      int8: Rounds each query and key of a head to 8 bits, as `linear` does its factors. On a CPU
-        that pays in windows of some hundreds of tokens.
+      int8: Rounds each query and key of a head to 8 bits, as `linear` does its factors. It is meant
+        for large windows, on a CPU.
       implementation: "native" (never falls back), "reference", or the best.
     """
     name = "window_attention"

@@ -108,7 +108,7 @@ class Sampler {
     if (is_discrete_) {
       const Mask column = floor_of(smaller(larger(x + 0.5f, zero), w - 1.0f));
       const Mask row = floor_of(smaller(larger(y + 0.5f, zero), h - 1.0f));
-      const Mask pixel = (x == x) & (y == y) ? start + row * line + column : none;
+      const Mask pixel = ((x == x) & (y == y)) ? start + row * line + column : none;
       return {{pixel, none, none, none}, {splat(1.0f), zero, zero, zero}, zero, zero};
     }
     x -= 0.5f;

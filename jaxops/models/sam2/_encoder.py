@@ -96,7 +96,7 @@ class HieraBlock:
             self.window or (x.shape[-3], x.shape[-2]),
             pad=self.qkv.bias.reshape(packed),  # Hiera pads with zeros between the norm and `qkv`.
             pool_queries=self.shortcut is not None,
-            int8=self.int8 and self.window is None,  # Windows are too small to repay it.
+            int8=self.int8 and self.window is None,  # Nearly all of the scores.
         )
         x = self.projection(attended.reshape(skip.shape), residual=skip, int8=self.int8)
         return self.mlp(x, norm=self.mlp_norm, residual=x, int8=self.int8)
