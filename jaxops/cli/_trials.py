@@ -36,6 +36,16 @@ def _fused_linear(x: Array, weight: Array, bias: Array, scale: Array, residual: 
     )
 
 
+def _int8_linear(x: Array, weight: Array) -> Array:
+    """The factors are whole codes already, so that no rounding can differ."""
+    x, weight = (
+        lax.stop_gradient(jnp.round(32 * y).clip(-127, 127)) + (y - lax.stop_gradient(y))
+        for y in (x, weight)
+    )
+    x, weight = x.at[:, 0].set(-128).at[:, 1].set(127), weight.at[0].set(127)
+    return ops.linear(x / 128, weight / 128, int8=True)
+
+
 def _mlp(width: int, hidden: int) -> Trial:
     def call(x: Array, up: Array, bias: Array, down: Array, scale: Array) -> Array:
         return ops.mlp(x, up / 16, bias, down / 16, scale, norm=(scale, scale), residual=x)
@@ -209,3 +219,5 @@ TRIALS = [
     _trial(ops.window_partition, "padded", (2, 15, 20, 96), window=7),
     _trial(ops.window_unpartition, "padded", (2, 9, 7, 7, 96), size=(15, 20)),
 ]
+# A GPU has no kernel for these.
+CPU_TRIALS = [Trial("linear", "int8", _int8_linear, ((50, 101), (101, 70)))]

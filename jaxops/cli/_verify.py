@@ -12,7 +12,7 @@ import numpy as np
 from jaxops._core import library
 from jaxops._core.selection import Implementation, default_implementation
 from jaxops.cli._info import print_setup
-from jaxops.cli._trials import TRIALS, Trial
+from jaxops.cli._trials import CPU_TRIALS, TRIALS, Trial
 
 # Each column's dtype, matmul precision, and greatest relative L2 error.
 _COLUMNS = {
@@ -99,7 +99,6 @@ def verify(arguments: argparse.Namespace) -> None:
     known = sorted({trial.op for trial in TRIALS})
     if unknown := [name for name in arguments.ops if name not in known]:
         raise ValueError(f"There is no op {unknown[0]!r}; there are {', '.join(known)}.")
-    trials = [trial for trial in TRIALS if trial.op in (arguments.ops or known)]
     devices = [device for device in jax.local_devices() if device.platform != "cpu"]
     with contextlib.suppress(RuntimeError):  # JAX_PLATFORMS may leave the CPU out.
         devices.append(jax.local_devices(backend="cpu")[0])
@@ -108,6 +107,11 @@ def verify(arguments: argparse.Namespace) -> None:
     limits = ", ".join(f"{name} {limit:.0e}" for name, (*_, limit) in _COLUMNS.items())
     print(f"\nRelative L2 error of the result / of the worst gradient. Limits: {limits}.")
     print(f"For FP8, the share of equal codes, which must be at least {_EQUAL_CODES:.0%}.")
-    if failures := sum(_failures_on(device, trials) for device in devices):
-        raise RuntimeError(f"{failures} of {len(trials) * len(devices)} cases failed.")
+    failures = count = 0
+    for device in devices:
+        every = TRIALS + CPU_TRIALS * (device.platform == "cpu")
+        trials = [trial for trial in every if trial.op in (arguments.ops or known)]
+        failures, count = failures + _failures_on(device, trials), count + len(trials)
+    if failures:
+        raise RuntimeError(f"{failures} of {count} cases failed.")
     print("\nAll cases passed.")

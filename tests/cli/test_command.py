@@ -129,6 +129,12 @@ def test_verify(capsys):
     assert out.endswith("All cases passed.\n")
 
 
+def test_verify_checks_int8_on_a_cpu(monkeypatch, capsys):
+    monkeypatch.setattr(_verify, "TRIALS", [_trials.Trial("linear", "", jnp.sin, ((2,),))])
+    assert run("verify linear") == 0
+    assert "| int8" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("fault", ["result", "gradient", "nan"])
 def test_verify_reports_a_wrong_kernel(fault, monkeypatch, capsys):
     def call(x):
