@@ -58,7 +58,7 @@ def _renamed(name: str) -> str:
 def _as_numpy(tensor: Any) -> np.ndarray:
     if hasattr(tensor, "detach"):  # PyTorch's, which NumPy cannot take from a GPU or in bf16.
         tensor = tensor.detach().cpu()
-        tensor = tensor.float() if tensor.is_floating_point() else tensor
+        tensor = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
     return np.array(tensor)
 
 
