@@ -3,6 +3,7 @@ project(jaxops LANGUAGES CXX)
 
 option(JAXOPS_WERROR "Treat compiler warnings as errors" OFF)
 option(JAXOPS_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+option(JAXOPS_AVX2 "On x86-64, build the AVX2 variant" ON)
 option(JAXOPS_AVX512 "On x86-64, build the AVX-512 variant" ON)
 option(JAXOPS_WIDE_VARIANT "Add a test variant with AVX-512's tiles in portable code" OFF)
 
@@ -57,7 +58,9 @@ endfunction()
 
 add_variant(baseline)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
-  add_variant(avx2 -mavx2 -mfma -mf16c)
+  if(JAXOPS_AVX2)
+    add_variant(avx2 -mavx2 -mfma -mf16c)
+  endif()
   if(JAXOPS_AVX512)
     add_variant(avx512 -mavx512f -mavx512vl -mavx512bw -mavx512dq -mfma -mf16c)
   endif()

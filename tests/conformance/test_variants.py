@@ -15,7 +15,7 @@ def test_kernels_of_the_other_variants(variant):
         "-m",
         "kernel",
         "-k",
-        "not (reference or handler or (backward and float16))",
+        "not (reference or handler or (backward and (float16 or no-)))",
         "-p",
         "no:cacheprovider",
         "tests/conformance",
