@@ -146,7 +146,7 @@ def _cells(make: Callable[[Any], Job], rates: tuple[float, float], with_growth: 
     pairs = {name: beside(name, 3, 2) if len(peers) > 1 else [1.0, 1.0] for name in peers}
     settled = set()
     while (closest := min(pairs, key=lambda name: pairs[name][1] / pairs[name][0])) not in settled:
-        pairs[closest] = beside(closest, 7, 30)
+        pairs[closest] = beside(closest, 7, 24)
         settled.add(closest)
     own, best = pairs[closest]
     sizes = program.memory_analysis()
