@@ -146,7 +146,7 @@ def _cells(make: Callable[[Any], Job], rates: tuple[float, float], with_growth: 
     pairs = {name: beside(name, 3, 2) if len(peers) > 1 else [1.0, 1.0] for name in peers}
     settled = set()
     while (closest := min(pairs, key=lambda name: pairs[name][1] / pairs[name][0])) not in settled:
-        pairs[closest] = beside(closest, 7, 24)
+        pairs[closest] = beside(closest, 7, 20)
         settled.add(closest)
     own, best = pairs[closest]
     sizes = program.memory_analysis()
@@ -170,13 +170,14 @@ def print_table(work: Work, with_growth: bool) -> None:
     describe_machine("torch", "transformers", "onnxruntime", "openvino")
     names = "ms", "Peers, ms", "Ratio", "Share", "Temporaries, MB", "Compile, s", "Growth"
     print_header("Work", *names)
-    rates, due = [], 0.0
+    rates, due = (0.0, 0.0), 0.0
     for label, make in work.items():
-        if time.monotonic() > due:  # A shared machine's speed drifts.
-            rates.append(_rates())
+        if time.monotonic() > due:  # A shared machine may have been slow when they were taken.
+            rates = tuple(map(max, rates, _rates()))
             due = time.monotonic() + 45
-        print_row(label, *_cells(make, rates[-1], with_growth))
-    gemm, copy = (
-        f"{min(each) / 1e9:.0f} to {max(each) / 1e9:.0f}" for each in zip(*rates, strict=True)
+        print_row(label, *_cells(make, rates, with_growth))
+    print(
+        "\nThe best GEMM rate was {:.0f} GFLOP/s, and copy {:.0f} GB/s.".format(
+            *np.divide(rates, 1e9)
+        )
     )
-    print(f"\nThe GEMM rate was {gemm} GFLOP/s, and the copy bandwidth {copy} GB/s.")
