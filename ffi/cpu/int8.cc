@@ -10,6 +10,11 @@ constexpr Index kHeader = 2;  // A rounded row starts with its step and its cent
 
 using Bytes = uint8_t __attribute__((vector_size(kLanes)));
 
+// In two steps, or GCC moves the lanes one by one.
+JAXOPS_INLINE Bytes low_bytes(Bits words) {
+  return __builtin_convertvector(__builtin_convertvector(words, Halves), Bytes);
+}
+
 // The nearest even integer, as a signed byte. Whatever `x` is, the result is a valid code.
 JAXOPS_INLINE Bits nearest(Vec x) { return WordTerms::field<8>((Bits)(x + 0x1.8p23f), 0); }
 
@@ -105,7 +110,7 @@ void Int8Matrix::round_as(const float* row, float* codes) const {
     // Its low byte is the code plus 128.
     const Bits bits = (Bits)((load(row + i) - least) * inverse + 0x1.8p23f);
     if constexpr (Terms::kCodes == 4) {
-      store(to + i, __builtin_convertvector(bits ^ (128u - Terms::kOffset), Bytes));
+      store(to + i, low_bytes(bits ^ (128u - Terms::kOffset)));
     } else {
       store(to + 2 * i, __builtin_convertvector((bits & 0xffu) - 128u, Halves));
     }
