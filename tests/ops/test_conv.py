@@ -43,6 +43,7 @@ CASES = [
     conv("by-patches", (9, 11, 48), (3, 3, 48, 70), padding=1, groups=1),
     conv("dense", (2, 21, 23, 48), (3, 3, 48, 70), padding=1, activation="gelu"),
     conv("depthwise", (2, 19, 35, 150), (7, 7, 1, 150), padding=3, groups=150, activation="relu"),
+    conv("depthwise-long", (3, 21, 5), (2, 11, 1, 5), padding=5, groups=5),
     conv("depthwise-strided", (40, 9, 5), (3, 2, 1, 5), stride=(2, 3), padding=4, groups=5),
     conv("multiplier", (6, 6, 3), (3, 3, 1, 6), groups=3, bias=None),
     conv("lopsided", (4, 5, 1), (2, 2, 1, 4), stride=2, padding=((0, 3), (5, 1))),

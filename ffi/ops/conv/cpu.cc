@@ -3,7 +3,6 @@
 // What:   out = activation(cross-correlation of x with kernel + bias) + position.
 // Tiling: a task gathers the patches of a range of output pixels into a tile, one group's channels
 //         each, and multiplies them as a dense layer; no whole patch matrix is ever stored.
-//         Depthwise convolution has no sum over channels, so there lanes run along the channels.
 #include "ffi/cpu/layer.h"
 #include "ffi/ops/conv/cpu_input.h"
 
@@ -41,71 +40,6 @@ void convolve_by_patches(const Convolution& op, const ConvInput& input, Context&
                 op.activation, part.count, part.columns, depth,
                 {op.position[item] + offset, op.outputs}, {op.out[item] + offset, op.outputs},
                 scratch);
-  });
-}
-
-// A depthwise task is kSide by kSide output pixels of kChannels channels. Eight sums in flight hide
-// the latency of the multiply-adds, and a 7x7 kernel's taps for them stay in L1.
-constexpr Index kSide = 16, kDepthwiseVectors = 8, kChannels = kDepthwiseVectors * kLanes;
-
-template <int kVectors>
-void depthwise_pixel(const float* corner, Index line, const float* weights, Index rows,
-                     Index columns, Index weights_line, Index channels, float* out) {
-  Vec sums[kVectors] = {};
-  for (Index i = 0; i < rows; ++i) {
-    for (Index j = 0; j < columns; ++j) {
-      JAXOPS_EACH(v, kVectors) {
-        const Index offset = j * channels + v * kLanes;
-        sums[v] += load(corner + i * line + offset) * load(weights + i * weights_line + offset);
-      }
-    }
-  }
-  JAXOPS_EACH(v, kVectors) store(out + v * kLanes, sums[v]);
-}
-
-void convolve_depthwise(const Convolution& op, const ConvInput& input, Context& context) {
-  const ConvAxis &down = op.down, &across = op.across;
-  // With a stride, fewer outputs keep the staged inputs about as many.
-  const Index height = ceil_div(kSide, down.stride), width = ceil_div(kSide, across.stride);
-  const Index slices = ceil_div(op.outputs, kChannels), wide = ceil_div(across.outputs, width);
-  const Index per_item = ceil_div(down.outputs, height) * wide * slices;
-  context.parallel_for(op.items * per_item, [&](Index task, Scratch& scratch) {
-    const Index item = task / per_item, tile = task % per_item / slices;
-    const Index channel = task % slices * kChannels, n = min(kChannels, op.outputs - channel);
-    const Index y0 = tile / wide * height, y1 = min(y0 + height, down.outputs);
-    const Index x0 = tile % wide * width, x1 = min(x0 + width, across.outputs);
-    const Index top = taps_of(down, y0).origin, rows = (y1 - y0 - 1) * down.stride + down.taps;
-    const Index left = taps_of(across, x0).origin;
-    const Index columns = (x1 - x0 - 1) * across.stride + across.taps, step = padded(n);
-
-    float* staged = scratch.take(rows * columns * step);
-    for (Index y = top; y < top + rows; ++y) {
-      for (Index x = left; x < left + columns; ++x) {
-        input.read(item, y, x, channel, n, staged + ((y - top) * columns + x - left) * step);
-      }
-    }
-    float* weights = scratch.take(down.taps * across.taps * step);
-    for (Index tap = 0; tap < down.taps * across.taps; ++tap) {
-      load_row(op.kernel[item] + (tap * op.outputs + channel), n, weights + tap * step);
-    }
-    const float* bias = load_row(op.bias[item] + channel, n, scratch);
-    float *sums = scratch.take(step), *spare = scratch.take(step);
-
-    for (Index y = y0; y < y1; ++y) {
-      for (Index x = x0; x < x1; ++x) {
-        const float* corner =
-            staged + ((y - y0) * down.stride * columns + (x - x0) * across.stride) * step;
-        const bool whole = step == kChannels;
-        for (Index c = 0; c < step; c += whole ? kChannels : kLanes) {
-          (whole ? depthwise_pixel<kDepthwiseVectors>
-                 : depthwise_pixel<1>)(corner + c, columns * step, weights + c, down.taps,
-                                       across.taps, across.taps * step, step, sums + c);
-        }
-        const Index offset = (y * across.outputs + x) * op.outputs + channel;
-        finish_rows({sums, 0}, 1, n, bias, op.activation, {op.position[item] + offset, 0},
-                    {op.out[item] + offset, 0}, spare);
-      }
-    }
   });
 }
 

@@ -109,11 +109,8 @@ ConvInput::ConvInput(const Convolution& op, Context& context) : op_(op) {
 }
 
 void ConvInput::read(Index item, Index y, Index x, Index channel, Index n, float* row) const {
-  y = op_.down.source(y), x = op_.across.source(x);
-  const bool is_inside = y >= 0 && x >= 0;
-  const Pointer from =
-      is_inside ? op_.x[item] + ((y * op_.across.size + x) * op_.inputs + channel) : Pointer{};
-  if (!is_inside || !op_.has_prologue()) return static_cast<void>(load_row(from, n, row));
+  const Pointer from = source(item, y, x, channel);
+  if (!from || !op_.has_prologue()) return static_cast<void>(load_row(from, n, row));
   const float* values = read_row(from, n, row);
   const Tile terms = terms_.data ? terms_.from(3 * item, channel) : Tile{};
   switch (op_.pre_activation) {

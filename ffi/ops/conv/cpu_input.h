@@ -15,7 +15,19 @@ class ConvInput {
   // zeros, or reflected.
   void read(Index item, Index y, Index x, Index channel, Index n, float* row) const;
 
+  // Starts fetching what that would read.
+  JAXOPS_INLINE void foresee(Index item, Index y, Index x, Index channel, Index n) const {
+    prefetch(source(item, y, x, channel), n);
+  }
+
  private:
+  // Null for zeros.
+  JAXOPS_INLINE Pointer source(Index item, Index y, Index x, Index channel) const {
+    y = op_.down.source(y), x = op_.across.source(x);
+    if (y < 0 || x < 0) return {};
+    return op_.x[item] + ((y * op_.across.size + x) * op_.inputs + channel);
+  }
+
   const Convolution& op_;
   Tile terms_{};  // For each item, three rows by channel: y = (x - first) * second + third.
 };
@@ -27,6 +39,8 @@ void gather_patch(const Convolution& op, const ConvInput& input, Index item, Ind
 
 // By whichever method suits it.
 void convolve(const Convolution& op, Context& context);
+
+void convolve_depthwise(const Convolution& op, const ConvInput& input, Context& context);
 
 // Whether `convolve_thin` takes the call and is the faster.
 bool is_thin(const Convolution& op);
