@@ -150,6 +150,9 @@ WORK = {
     "patch_expand 128x128x64 to 32": single(
         "patch_expand", (128, 128, 64), (256, 256, 32), shared=[(64, 128)], macs=2**27
     ),
+    "patch_expand 32x32x512 to 256": single(
+        "patch_expand", (32, 32, 512), (64, 64, 256), shared=[(512, 1024)], macs=2**29
+    ),
     "token_embed 512x512x16 to 32": single(
         "token_embed", (512, 512, 16), shared=[(16, 32)], macs=2**27
     ),

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from jaxops._core import options
 from jaxops._core.op import as_array
+from jaxops._core.plan import Preference
 from jaxops._core.selection import Implementation
 from jaxops.ops._fp8 import FP8
 from jaxops.ops._window.declare import check, declare, pack
@@ -19,8 +20,18 @@ from jaxops.ops._window.layout import FP8_KIND, L2, Layout, Pair
 _FINE, _COARSE = "*b h w c", "*b y x low"
 _TILE = 8  # The side of the squares that the kernel takes.
 
-_patch_merge = declare("patch_merge", {"x": _FINE}, ("merged",))
-_patch_expand = declare("patch_expand", {"coarse": _COARSE, "x": _FINE}, ("out",), optional=("x",))
+
+def _is_wide(x: Any = None, coarse: Any = None, **sizes: Any) -> bool:
+    """Every tile reads the whole weight, which is slow once that has outgrown L2."""
+    is_f32 = (coarse if x is None else x).dtype == "float32" and sizes["kind"] != FP8_KIND
+    return is_f32 and 4 * sizes["channels"] * (sizes["low"] or sizes["merged"]) > 2**18
+
+
+_WIDE = {"cpu": Preference("for large f32 weights", _is_wide)}
+_patch_merge = declare("patch_merge", {"x": _FINE}, ("merged",), preferences=_WIDE)
+_patch_expand = declare(
+    "patch_expand", {"coarse": _COARSE, "x": _FINE}, ("out",), optional=("x",), preferences=_WIDE
+)
 _token_embed = declare("token_embed", {"x": _FINE}, ("out",))
 
 
