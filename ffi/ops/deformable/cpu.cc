@@ -3,7 +3,8 @@
 // What:   out[q,h,:] = sum over t of weights[q,h,t] times the sample at locations[q,h,t]. The fused
 //         op makes those from the queries, and projects the result, a tile of queries at a time.
 // Tiling: with many queries, a task is a run of them for one head, which it first packs so that the
-//         coarse levels stay in L2. With few, it is a run of queries for all heads, read in place.
+//         coarse levels stay in L2. With few, it is a run of queries for all heads, read in place
+//         and fetched a row ahead.
 //         Each output has one writer and one order of summing either way.
 #include "ffi/cpu/layer.h"
 #include "ffi/cpu/math.h"
@@ -96,6 +97,10 @@ void run(const DeformableAttention& op, Context& context) {
           prefetch(weights + ahead * op.points, op.points);
           prefetch(out + ahead * op.width, op.width);
         }
+        if (!packs && row + 1 < op.queries * op.heads) {
+          sampler.foresee({value + (h + 1) % op.heads * op.width, op.heads * op.width},
+                          sampler.read_pairs(locations + (row + 1) * op.points * 2));
+        }
         float* sums = row_for(out + row * op.width, op.width, spare);
         sampler.sample(packs ? packed : Head{value + h * op.width, op.heads * op.width},
                        sampler.read_pairs(locations + row * op.points * 2),
@@ -137,11 +142,16 @@ void run(const FusedDeformableAttention& op, Context& context) {
 
     const Sampler sampler(op, 0, op.depth, scratch);
     Points points(op, scratch);
+    const bool is_sparse = !is_worth_packing(op, op.queries);
     // A head's padded row runs into the next head's, which is written later.
     const Tile samples = take_tile(rows, channels + kLanes, scratch);
     for (Index r = 0; r < rows; ++r) {
       points.set_references(op.references[item] + (start + r) * op.references_per_query());
       for (Index h = 0; h < op.heads; ++h) {
+        if (is_sparse && h + 1 < op.heads) {
+          sampler.foresee({value + (h + 1) * op.width, channels},
+                          points.locations(offsets[r] + 2 * (h + 1) * op.points));
+        }
         sampler.sample({value + h * op.width, channels},
                        points.locations(offsets[r] + 2 * h * op.points),
                        points.weights(scores[r] + h * op.points), samples[r] + h * op.width);

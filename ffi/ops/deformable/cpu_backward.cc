@@ -102,14 +102,13 @@ void run(const DeformableAttentionBackward& op, Context& context) {
   const Index heads = op.items * op.heads, stride = padded(op.width);
   const int parts = heads < context.threads() && op.depth > 1 ? op.depth : 1;
   const bool for_points = op.d_locations || op.d_weights;
+  const bool is_sparse = !is_worth_packing(op, op.queries);
   context.parallel_for(heads * parts, [&](Index task, Scratch& scratch) {
     const Index item = task / parts / op.heads, h = task / parts % op.heads;
     const Sampler sampler(op, static_cast<int>(task % parts), op.depth / parts, scratch);
     const Index spacing = op.heads * op.width, first = sampler.first_pixel * spacing + h * op.width;
     Head head{op.value[item] + first, spacing};
-    if (for_points && is_worth_packing(op, op.queries)) {
-      head = pack_head(op, head.data, sampler.pixels, scratch);
-    }
+    if (for_points && !is_sparse) head = pack_head(op, head.data, sampler.pixels, scratch);
     float* sums = nullptr;
     if (op.d_value) {
       sums = load_row({}, (sampler.pixels + 1) * stride, scratch) + stride;
@@ -130,6 +129,11 @@ void run(const DeformableAttentionBackward& op, Context& context) {
         prefetch(weights + ahead, sampler.points);
         prefetch(d_weights + ahead, sampler.points);
         prefetch(cotangents + (row + 4 * op.heads) * op.width, op.width);
+      }
+      if (is_sparse && q + 1 < op.queries) {
+        const float* next = sampler.read_pairs(locations + 2 * (point + op.heads * op.points));
+        if (for_points) sampler.foresee(head, next);
+        if (sums) sampler.foresee({pointer_to(sums), stride}, next);
       }
       const float* pairs = sampler.read_pairs(locations + 2 * point);
       const float* scales = sampler.read_weights(weights + point);

@@ -137,6 +137,18 @@ class Sampler {
     for_channels_of<DType::kBF16>(head, body);
   }
 
+  // Starts fetching what `sample` would read.
+  void foresee(Head head, const float* pairs) const {
+    for (Index t = 0; t < points; t += kLanes) {
+      const Corners corners = locate(pairs, t);
+      int32_t at[4][kLanes];
+      JAXOPS_EACH(k, 4) store(at[k], corners.pixels[k] < 0 ? Mask{} : corners.pixels[k]);
+      for (Index i = 0; i < min(kLanes, points - t); ++i) {
+        JAXOPS_EACH(k, 4) prefetch(head.data + at[k][i] * head.stride, width_);
+      }
+    }
+  }
+
   // Writes the padded row of a head's weighted samples.
   void sample(Head head, const float* pairs, const float* weights, float* out) const {
     for (Index t = 0; t < points; t += kLanes) {
