@@ -10,12 +10,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
+from tqdm import tqdm
 
 from benchmarks.timing import THREADS, describe_machine, print_header, print_row, race
 from jaxops import default_implementation, ops
 from tests.support import relative_error
 
 Call: TypeAlias = Callable[[], Any]
+Rates: TypeAlias = tuple[float, ...]
 
 
 @dataclass
@@ -81,7 +83,7 @@ def _compile(function: Callable, arguments: tuple, choice: Any = None) -> Any:
         return jax.jit(function).lower(*arguments).compile()
 
 
-def _rates() -> tuple[float, float]:
+def _rates() -> Rates:
     """The best FLOP/s of a large product, and the best bytes/s read and written by a copy."""
     a, b, large = normal(4096, 1024), normal(1024, 1024), normal(2**25)
     left, right, source = tensors((a, b, large))
@@ -115,6 +117,7 @@ def _temporaries(program: Any) -> str:
 
 def _growth(make: Callable[[Any], Job], job: Job, ours: Call) -> float:
     other = make(job.other_size)
+    jax.block_until_ready(other.arguments)
     run = other.whole or partial(_compile(other.function, other.arguments), *other.arguments)
     own, others = race(
         {"own": ours, "other": run}, 3, patience=4, is_warm=job.other_size > 1
@@ -122,7 +125,8 @@ def _growth(make: Callable[[Any], Job], job: Job, ours: Call) -> float:
     return others / own if job.other_size > 1 else own / others
 
 
-def _cells(make: Callable[[Any], Job], rates: tuple[float, float], with_growth: bool) -> list:
+def _measure(make: Callable[[Any], Job], with_growth: bool) -> Callable[[Rates], list[str]]:
+    """Gives a row's cells, once the machine's rates are known."""
     job = make(1)
     jax.clear_caches()
     start = time.perf_counter()
@@ -151,16 +155,18 @@ def _cells(make: Callable[[Any], Job], rates: tuple[float, float], with_growth: 
     own, best = pairs[closest]
     sizes = program.memory_analysis()
     moved = sizes.argument_size_in_bytes + sizes.output_size_in_bytes
-    least, bound = max((job.flops / rates[0], "GEMM"), (moved / rates[1], "copy"))
     peers.clear()
-    return [
+    flops, growth = job.flops, f"{_growth(make, job, ours):.1f}" if with_growth else ""
+    return lambda rates: [
         _figure(1e3 * own),
         ", ".join(f"{name} {_figure(1e3 * pair[1])}" for name, pair in pairs.items()),
         f"{best / own:.2f}",
-        f"{least / own:.0%} {bound}",
+        "{:.0%} {}".format(
+            *max((flops / own / rates[0], "GEMM"), (moved / own / rates[1], "copy"))
+        ),
         memory,
         f"{compile_time:.2f}",
-        f"{_growth(make, job, ours):.1f}" if with_growth else "",
+        growth,
     ]
 
 
@@ -169,15 +175,17 @@ def print_table(work: Work, with_growth: bool) -> None:
     torch.set_grad_enabled(False)
     describe_machine("torch", "transformers", "onnxruntime", "openvino")
     names = "ms", "Peers, ms", "Ratio", "Share", "Temporaries, MB", "Compile, s", "Growth"
-    print_header("Work", *names)
-    rates, due = (0.0, 0.0), 0.0
-    for label, make in work.items():
-        if time.monotonic() > due:  # A shared machine may have been slow when they were taken.
-            rates = tuple(map(max, rates, _rates()))
-            due = time.monotonic() + 45
-        print_row(label, *_cells(make, rates, with_growth))
-    print(
-        "\nThe best GEMM rate was {:.0f} GFLOP/s, and copy {:.0f} GB/s.".format(
-            *np.divide(rates, 1e9)
-        )
-    )
+    rates: Rates = (0.0, 0.0)
+    rows, due = {}, 0.0
+    try:
+        for label, make in tqdm(work.items(), unit="row"):
+            if time.monotonic() > due:  # A shared machine may have been slow when they were taken.
+                rates = tuple(map(max, rates, _rates()))
+                due = time.monotonic() + 45
+            rows[label] = _measure(make, with_growth)
+    finally:
+        print_header("Work", *names)
+        for label, cells in rows.items():
+            print_row(label, *cells(rates))
+        gemm, copy = np.divide(rates, 1e9)
+        print(f"\nThe best GEMM rate was {gemm:.0f} GFLOP/s, and copy {copy:.0f} GB/s.")
