@@ -125,8 +125,8 @@ def _growth(make: Callable[[Any], Job], job: Job, ours: Call) -> float:
     return others / own if job.other_size > 1 else own / others
 
 
-def _measure(make: Callable[[Any], Job], with_growth: bool) -> Callable[[Rates], list[str]]:
-    """Gives a row's cells, once the machine's rates are known."""
+def _measure(make: Callable[[Any], Job], with_growth: bool) -> tuple[list[str], Rates, list[str]]:
+    """The cells before the share, the rates that the job reached, and the cells after it."""
     job = make(1)
     jax.clear_caches()
     start = time.perf_counter()
@@ -156,18 +156,13 @@ def _measure(make: Callable[[Any], Job], with_growth: bool) -> Callable[[Rates],
     sizes = program.memory_analysis()
     moved = sizes.argument_size_in_bytes + sizes.output_size_in_bytes
     peers.clear()
-    flops, growth = job.flops, f"{_growth(make, job, ours):.1f}" if with_growth else ""
-    return lambda rates: [
+    speed = [
         _figure(1e3 * own),
         ", ".join(f"{name} {_figure(1e3 * pair[1])}" for name, pair in pairs.items()),
         f"{best / own:.2f}",
-        "{:.0%} {}".format(
-            *max((flops / own / rates[0], "GEMM"), (moved / own / rates[1], "copy"))
-        ),
-        memory,
-        f"{compile_time:.2f}",
-        growth,
     ]
+    growth = f"{_growth(make, job, ours):.1f}" if with_growth else ""
+    return speed, (job.flops / own, moved / own), [memory, f"{compile_time:.2f}", growth]
 
 
 def print_table(work: Work, with_growth: bool) -> None:
@@ -185,7 +180,8 @@ def print_table(work: Work, with_growth: bool) -> None:
             rows[label] = _measure(make, with_growth)
     finally:
         print_header("Work", *names)
-        for label, cells in rows.items():
-            print_row(label, *cells(rates))
+        for label, (speed, reached, costs) in rows.items():
+            share, bound = max((reached[0] / rates[0], "GEMM"), (reached[1] / rates[1], "copy"))
+            print_row(label, *speed, f"{share:.0%} {bound}", *costs)
         gemm, copy = np.divide(rates, 1e9)
         print(f"\nThe best GEMM rate was {gemm:.0f} GFLOP/s, and copy {copy:.0f} GB/s.")
