@@ -7,6 +7,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "ffi/common/version.h"
 #include "ffi/list.h"
 #include "xla/ffi/api/ffi.h"
 
@@ -15,15 +16,11 @@ namespace jaxops {
 namespace ffi = xla::ffi;
 namespace nb = nanobind;
 
-// Must equal `INTERFACE_VERSION` in jaxops/_core/library.py. Raise both when a kernel's operands
-// or attributes change, so that a checkout never runs on an older build.
-constexpr int kInterfaceVersion = 6;
-
 #define JAXOPS_NAME(name, Op) inline constexpr char k##Op##Name[] = #name;
 JAXOPS_KERNELS(JAXOPS_NAME)
 
 inline void export_versions(nb::module_& module) {
-  module.attr("interface_version") = kInterfaceVersion;
+  module.attr("interface_version") = kVersion;
   module.attr("ffi_version") = nb::make_tuple(XLA_FFI_API_MAJOR, XLA_FFI_API_MINOR);
 }
 

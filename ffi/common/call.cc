@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "ffi/common/version.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxops {
@@ -95,6 +96,16 @@ DType dtype_of(const Buffer& buffer, Role role, bool allows_fp8) {
   if (type == ffi::DataType::BF16) return DType::kBF16;
   if (type == ffi::DataType::F8E4M3FN && allows_fp8) return DType::kE4M3;
   fail("`" + buffer.name + "` must be f32, f16" + (allows_fp8 ? ", bf16 or e4m3" : " or bf16"));
+}
+
+// A program from `jax.export` may have been lowered by any jaxops.
+void check_version(const ffi::Dictionary& attributes) {
+  const auto stated = attributes.get<std::string_view>("version");
+  const std::string version(stated.has_value() ? *stated : "0.1.0");  // That release stated none.
+  if (version != kVersion) {
+    fail("this program was exported with jaxops " + version + ", but is run with jaxops " +
+         kVersion + ". Export it again, or install that version.");
+  }
 }
 
 }  // namespace
@@ -194,6 +205,7 @@ struct Call::State {
 
 Call::Call(const ffi::RemainingArgs& operands, const ffi::RemainingRets& results,
            const ffi::Dictionary& attributes) {
+  check_version(attributes);
   auto state = std::make_unique<State>(State{attributes});
   state_ = state.get();
   auto names = [&](const char* key, size_t count) {

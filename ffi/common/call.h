@@ -1,6 +1,7 @@
 // Checks a custom call's buffers and attributes, which may come from anyone.
 //
-// Every target takes the same three attributes besides its own:
+// Every target takes the same four attributes besides its own:
+//   version            that of the jaxops which lowered the call
 //   operands, results  the buffers' names, in order, joined by commas; optional ones are absent
 //   batch_rank         how many leading axes of every buffer are batch axes
 // A buffer whose size along a batch axis is not the batch's is shared along it: index 0 is used.

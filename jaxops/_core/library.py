@@ -11,8 +11,7 @@ from typing import Any
 
 import jax
 
-# Must equal `kInterfaceVersion` in ffi/kernels.h.
-INTERFACE_VERSION = 6
+VERSION = "0.2.0"  # See `kVersion` in ffi/common/version.h.
 
 
 def target_name(kernel: str) -> str:
@@ -45,7 +44,7 @@ class Library:
             offered = _jaxlib_ffi_version()
         except (ImportError, OSError) as error:
             return None, f"they did not load ({error})"
-        if module.interface_version != INTERFACE_VERSION:
+        if module.interface_version != VERSION:
             return None, "they were built from another version of jaxops"
         # Registering a handler that is too new would stop JAX's whole back end from starting.
         if module.ffi_version[0] != offered[0] or module.ffi_version > offered:

@@ -73,7 +73,8 @@ def test_a_workspace_alone_is_no_work():
     q = np.ones((0, 1, 8), "f4")
     results = [jax.ShapeDtypeStruct(shape, "f4") for shape in (q.shape, (4,))]
     numbers = dict.fromkeys(("batch_rank", "is_causal", "allow_tf32"), np.int64(0))
+    names = {"operands": "q,k,v", "results": "out,workspace", "version": library.VERSION}
     out, _ = jax.ffi.ffi_call("jaxops_attention", results)(
-        q, q, q, operands="q,k,v", results="out,workspace", scale=np.float32(1), **numbers
+        q, q, q, scale=np.float32(1), **names, **numbers
     )
     assert out.block_until_ready().shape == q.shape

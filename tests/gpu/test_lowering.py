@@ -18,7 +18,7 @@ def install(monkeypatch):
     def install(fault="", platform="cuda", **changes):
         checked = []
         module = SimpleNamespace(
-            interface_version=library.INTERFACE_VERSION,
+            interface_version=library.VERSION,
             ffi_version=CPU.module.ffi_version,
             architectures="80, 90",
             handlers=lambda: dict.fromkeys(CPU.kernels),
