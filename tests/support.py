@@ -6,12 +6,16 @@ import pkgutil
 import subprocess
 import sys
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+
+import jaxops
+from jaxops._core.op import registered_ops
 
 ROOT = Path(__file__).parent.parent
 TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
@@ -76,6 +80,11 @@ class Case:
         rng = np.random.default_rng(seed)
         return [array.draw(rng, jnp.dtype(dtype)) for array in self.arrays]
 
+    def mixed_inputs(self, dtype):
+        """The activations are in `dtype`, and the weights in f32."""
+        halved = max(len(registered_ops()[self.op].same_dtype), 1)
+        return self.inputs(dtype)[:halved] + self.inputs()[halved:]
+
     def arguments(self, arrays):
         return dict(zip(self._names, self._tree.unflatten(arrays), strict=True)) | self.options
 
@@ -98,6 +107,15 @@ class Case:
 
     def gradient(self, implementation):
         return jax.grad(self.loss(implementation), self.floats)
+
+
+@cache  # So that all dtypes share one compiled reference.
+def pull_back(case, implementation):
+    def gradients(cotangent, *inputs):
+        pulled = jax.vjp(case.using(implementation), *inputs)[1](cotangent)
+        return [pulled[i] for i in case.floats]
+
+    return gradients
 
 
 def collect_cases():
@@ -132,6 +150,16 @@ def assert_close(got, want, tolerance=TOLERANCE["float32"]):
 
 def custom_calls(text, target):
     return text.count(f'custom_call_target="jaxops_{target}"')
+
+
+def export_with_symbolic_batch(function, arguments, has_batch, **options):
+    (batch,) = jax.export.symbolic_shape("batch")
+    types = [
+        jax.ShapeDtypeStruct((batch, *x.shape[1:]), x.dtype) if is_cut else x
+        for x, is_cut in zip(arguments, has_batch, strict=True)
+    ]
+    checks = jaxops.export_checks()
+    return jax.export.export(jax.jit(function), disabled_checks=checks, **options)(*types)
 
 
 def run_python(*arguments, **environment):

@@ -12,7 +12,7 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from jaxops._core import library, partitioning
+from jaxops._core import library, ordering, partitioning
 from jaxops._core.placement import Placement
 from jaxops._core.plan import Plan
 
@@ -29,22 +29,29 @@ def lower(
     placement = Placement(ctx.avals_in, plan.rank)
     is_plain = (
         plan.role == "tangent"
+        or not (plan.op.has_backward if backward else plan.op.has_kernel)
         or preference
         or not library.has_kernel(kernel, platform, required=plan.strict)
         # XLA may refuse to record a call that launches nothing.
         or (kind == "gpu" and not any(aval.size for aval in ctx.avals_out))
     )
-    if placement.mesh.explicit_axes and (instead or not is_plain):
+    has_sums_to_order = backward and kind == "cpu" and not library.CPU.problem()
+    if placement.mesh.explicit_axes and (instead or has_sums_to_order or not is_plain):
         return mlir.lower_fun(partial(_on_each_shard, primitive, plan, placement))(ctx, *values)
     if is_plain:
         # An op with a `factor_dtype` rounds its own factors.
         on_gpu = kind == "gpu" and plan.role == "forward" and not plan.op.factor_dtype
-        return mlir.lower_fun(replace(plan, on_gpu=on_gpu, instead=instead).reference)(ctx, *values)
+        function = replace(plan, on_gpu=on_gpu, instead=instead).reference
+        # Ordering merges axes, which XLA could do on an automatic mesh only by gathering them.
+        if has_sums_to_order and partitioning.free_devices(ctx) == 1:
+            function = partial(ordering.ordered, function)
+        return mlir.lower_fun(function)(ctx, *values)
     if kind == "gpu" and not plan.on_gpu:
         return mlir.lower_fun(partial(_with_gpu_buffers, primitive, plan))(ctx, *values)
 
     results = [plan.names[i] for i in plan.wrt] if backward else [o.name for o in plan.made]
     attributes = {
+        "version": library.VERSION,
         "operands": ",".join(
             [*plan.names, *(o.name for o in plan.kept), *["cotangent"] * backward]
         ),

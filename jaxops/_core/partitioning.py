@@ -23,22 +23,24 @@ from jax.sharding import Mesh
 from jaxops._core.placement import Placement
 from jaxops._core.plan import Plan
 from jaxops._core.signature import Shape
+from jaxops._core.symbolic import is_known
 
 
 def custom_call(
     ctx: Any, values: Sequence[Any], target: str, attributes: Mapping[str, Any], plan: Plan
 ) -> Sequence[Any]:
-    devices = _free_devices(ctx.module_context.axis_context)
-    avals = [*ctx.avals_in, *ctx.avals_out]
-    if devices == 1 or plan.rank == 0 or any(aval.size == 0 for aval in avals):
+    devices = free_devices(ctx)
+    sizes = [aval.size for aval in (*ctx.avals_in, *ctx.avals_out)]
+    if devices == 1 or plan.rank == 0 or not is_known(*sizes) or 0 in sizes:
         call = jax.ffi.ffi_lowering(target)
         return call(ctx, *values, batch_rank=np.int64(plan.rank), **attributes)
     call = partial(_split_call_p.bind, target=target, attributes=tuple(attributes.items()))
     return mlir.lower_fun(partial(_with_copies, call, plan, devices))(ctx, *values)
 
 
-def _free_devices(context: Any) -> int:
+def free_devices(ctx: Any) -> int:
     """The number of devices over which XLA may still split the call."""
+    context = ctx.module_context.axis_context
     if isinstance(context, mlir.ShardingContext):
         return context.num_devices
     if isinstance(context, mlir.SPMDAxisContext):

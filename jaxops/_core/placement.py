@@ -1,13 +1,16 @@
 """What array types say about devices: explicit shardings, and varying axes under `shard_map`."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import Array, lax
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 from jaxops._core.signature import Shape
+
+Tree = TypeVar("Tree")
 
 
 def axis_names(entry: Any) -> set:
@@ -62,7 +65,9 @@ def align(operands: Sequence[Array], rank: int) -> list[Array]:
         if tuple(aval.sharding.spec) != tuple(placement.spec(x.shape)):
             x = jax.reshard(x, placement.sharding(x.shape))
         if missing := varying - aval.mat.varying:
-            x = lax.pcast(x, tuple(sorted(missing, key=str)), to="varying")
+            is_half = x.dtype in (jnp.float16, jnp.bfloat16)  # The sum is to be in f32.
+            wide = x.astype(jnp.float32) if is_half else x
+            x = lax.pcast(wide, tuple(sorted(missing, key=str)), to="varying").astype(x.dtype)
         aligned.append(x)
     return aligned
 
@@ -73,6 +78,11 @@ def with_whole_items(x: Array, rank: int) -> Array:
     if not any(sharding.spec[-rank:]):
         return x
     return jax.reshard(x, sharding.update(spec=PartitionSpec(*sharding.spec[:-rank])))
+
+
+def gathered(weights: Tree) -> Tree:
+    """Each weight whole on every device, since JAX refuses most reshapes of a sharded axis."""
+    return jax.tree.map(lambda x: with_whole_items(x, jnp.ndim(x)), weights)
 
 
 def reshape_items(x: Array, rank: int, shape: Shape) -> Array:

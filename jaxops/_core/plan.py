@@ -5,7 +5,7 @@ each of the batch's size or 1. So `vmap` over any arguments adds one axis and co
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, Literal
 
@@ -16,8 +16,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxops._core import splitting
 from jaxops._core.placement import Placement, expand
-from jaxops._core.selection import default_implementation
+from jaxops._core.selection import Implementation, default_implementation
 from jaxops._core.signature import Shape, Spec
+from jaxops._core.symbolic import typical
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Preference:
     reason: str
     when: Callable[..., bool] | None = None
     instead: Callable[..., Any] | None = None
+    forward_only: bool = False  # Whether the backward kernel is taken all the same.
 
     def holds(self, arguments: Mapping[str, Any]) -> bool:
         return self.when is None or self.when(**arguments)
@@ -56,20 +58,21 @@ class Declaration:
     inputs: Mapping[str, Spec]
     outputs: Mapping[str, Spec]
     reference: Callable[..., Any]
-    derive: Callable[..., Mapping[str, int]] | None
-    optional: tuple[str, ...]
-    dtypes: Mapping[str, tuple[str, ...]]
-    result_dtypes: Callable[..., Mapping[str, Any]] | None
-    same_dtype: tuple[str, ...]
-    has_backward: bool
-    saved: Mapping[str, Spec]
-    backward_limits: Mapping[str, Preference]
-    prefer_reference: Mapping[str, Preference]
-    factors: tuple[str, ...]
-    factor_dtype: Callable[..., Any] | None
-    gpu_workspace: Callable[..., int] | None
-    composition: Composition | None
-    splits: str | None
+    derive: Callable[..., Mapping[str, int]] | None = None
+    optional: tuple[str, ...] = ()
+    dtypes: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    result_dtypes: Callable[..., Mapping[str, Any]] | None = None
+    same_dtype: tuple[str, ...] = ()
+    has_backward: bool = False
+    saved: Mapping[str, Spec] = field(default_factory=dict)
+    backward_limits: Mapping[str, Preference] = field(default_factory=dict)
+    prefer_reference: Mapping[str, Preference] = field(default_factory=dict)
+    factors: tuple[str, ...] = ()
+    factor_dtype: Callable[..., Any] | None = None
+    gpu_workspace: Callable[..., int] | None = None
+    composition: Composition | None = None
+    splits: str | None = None
+    has_kernel: bool = True
 
 
 @dataclass(frozen=True)
@@ -140,15 +143,25 @@ class Plan:
         return self.op.inputs[self.names[index]].is_weight
 
     def arguments(self, operands: Sequence[Any]) -> dict[str, Any]:
-        """The inputs and options by name."""
-        return dict(zip(self.names, operands, strict=False)) | dict(self.options)
+        """The inputs' types and the options by name, for the rules that choose and size a kernel.
+
+        A kernel is right at any batch size, so a symbolic one may be taken for a typical one.
+        """
+        types = (
+            jax.ShapeDtypeStruct(
+                (*map(typical, x.shape[: self.rank]), *x.shape[self.rank :]), x.dtype
+            )
+            for x in operands
+        )
+        return dict(zip(self.names, types, strict=False)) | dict(self.options)
 
     def preference(self, kind: str, operands: Sequence[Any]) -> Preference | None:
         """The preference or limit that holds for this call on a "cpu" or "gpu", if any does."""
-        candidates = (
-            None if self.strict else self.op.prefer_reference.get(kind),
-            self.op.backward_limits.get(kind) if self.role == "backward" else None,
-        )
+        preferred = None if self.strict else self.op.prefer_reference.get(kind)
+        candidates = [preferred]
+        if self.role == "backward":
+            kept = None if preferred and preferred.forward_only else preferred
+            candidates = [kept, self.op.backward_limits.get(kind)]
         return next((p for p in candidates if p and p.holds(self.arguments(operands))), None)
 
     def narrowed(self, operands: Sequence[Array]) -> list[Array]:
@@ -221,6 +234,9 @@ class Plan:
             expand(inputs[i].astype(result.dtype), result.shape, operands, self.rank)
             for i, result in zip(self.wrt, self.results(operands), strict=True)
         ]
+        if self.instead:  # It keeps narrow dtypes, in which JAX must not sum over shared items.
+            shape = self.batch(operands) + inputs[0].shape[self.rank :]
+            inputs = [expand(inputs[0], shape, operands, self.rank), *inputs[1:]]
         forward = substitute(lambda *xs: over_all(self._item, xs), inputs, self.wrt)
         return list(jax.vjp(forward, *primals)[1](list(map(whole, linear, self.outputs))))
 
@@ -232,12 +248,32 @@ class Plan:
             stays = self.instead or (self.on_gpu and name in self.op.factors)
             is_float = jnp.issubdtype(x.dtype, jnp.floating)
             arguments[name] = x.astype(wide) if is_float and not stays else x
-        with default_implementation("native" if self.strict else None), splitting.suspended():
+        of_parts: Implementation = "native" if self.strict else None
+        choice = of_parts if self.instead else "reference"
+        with default_implementation(choice), splitting.suspended():
             results = (self.instead or self.op.reference)(**arguments, **dict(self.options))
         pairs = zip(jax.tree.leaves(results), self.outputs, strict=True)
         # Where the forward kernel is not used, neither is the backward one.
         unread = [jnp.full(o.item_shape, jnp.nan, o.dtype) for o in self.saved * self.saves]
         return [x.astype(output.dtype) for x, output in pairs] + unread
+
+
+_BROADCAST = Declaration(
+    "broadcast",
+    {"other": Spec("*b", ()), "x": Spec("", ())},
+    {"out": Spec("*b", ())},
+    lambda other, x: x,
+    has_kernel=False,
+)
+
+
+def broadcast_plan(rank: int) -> Plan:
+    """Broadcasts `x` against `other`, as an op on scalars whose every axis is a batch axis.
+
+    `x` counts as a weight, so its gradient is summed as any weight's is.
+    """
+    out = Output("out", (), jnp.dtype("f4"))
+    return Plan(_BROADCAST, tuple(_BROADCAST.inputs), (), (out,), (), rank, False, None)
 
 
 def substitute(function: Callable, arguments: Sequence, positions: Sequence[int]) -> Callable:

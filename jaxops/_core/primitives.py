@@ -1,13 +1,13 @@
 """The primitives of an op, with their batching and derivative rules.
 
 The JVP of an op binds its *tangent* primitive, which is linear in the tangents. Forward mode runs
-that as the reference's JVP. Reverse mode transposes it: into the *backward* primitive where the
-op has such a kernel, and through the reference otherwise. Only the op's inputs are saved, and what
-it declares as `saved`. Derivatives of those two primitives, so all higher ones, come from the
+that as the reference's JVP. Reverse mode transposes it into the *backward* primitive, which is a
+kernel where the op has one, and the reference's VJP otherwise. Only the op's inputs are saved, and
+what it declares as `saved`. Derivatives of those two primitives, so all higher ones, come from the
 reference.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -20,7 +20,8 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from jaxops._core import library, lowering
 from jaxops._core.placement import Placement, align
-from jaxops._core.plan import Plan, substitute
+from jaxops._core.plan import Plan, broadcast_plan, substitute
+from jaxops._core.signature import FP8, Shape
 
 _NONE = jax.dtypes.float0  # The type of a mask's or an integer's tangent.
 
@@ -72,6 +73,7 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, plan: Plan) -> tu
         results = bind(plan, primals)
         return results, _zeros(results)
     if plan.role == "forward":
+        _refuse_fp8(plan, {plan.names[i]: primals[i].dtype for i in wrt})
         results = bind(replace(plan, saves=bool(plan.saved)), primals)
         linear = replace(plan, role="tangent", wrt=wrt, saves=False)
         moved = bind(linear, [*primals, *results[: len(linear.kept)], *moving])
@@ -79,6 +81,17 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, plan: Plan) -> tu
         return results, moved + _zeros(results[len(moved) :])
     reference = substitute(plan.reference, primals, wrt)
     return bind(plan, primals), jax.jvp(reference, [primals[i] for i in wrt], moving)[1]
+
+
+def _refuse_fp8(plan: Plan, moving: Mapping[str, Any]) -> None:
+    """JAX gives a derivative its array's dtype, and FP8 keeps next to nothing of a gradient."""
+    takes_fp8 = any(dtype == FP8 for dtype in moving.values())
+    gives_fp8 = any(output.dtype == FP8 for output in plan.outputs)
+    if takes_fp8 or (gives_fp8 and plan.op.name != "to_fp8"):
+        raise TypeError(
+            f"{plan.op.name}: a derivative through an FP8 map or FP8 weights would be rounded to "
+            'FP8. Keep them in float32 to train: an "fp8" layer still rounds as it does with FP8.'
+        )
 
 
 def _zeros(results: Sequence[Array]) -> list:
@@ -91,7 +104,7 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, plan: Plan) -> list:
     if all(type(cotangent) is ad.Zero or cotangent.size == 0 for cotangent in cotangents):
         return [None] * len(operands)
     cotangents = [ad.instantiate_zeros(cotangent) for cotangent in cotangents]
-    if plan.role == "tangent" and plan.op.has_backward and linear[0] >= plan.first_linear:
+    if plan.role == "tangent" and linear[0] >= plan.first_linear:
         wrt = tuple(plan.wrt[i - plan.first_linear] for i in linear)
         known = [*operands[: plan.first_linear], *cotangents]
         gradients = _backward(replace(plan, wrt=wrt), known, avals)
@@ -103,15 +116,20 @@ def _transpose(cotangents: Sequence[Any], *operands: Any, plan: Plan) -> list:
 
 
 def _backward(plan: Plan, operands: Sequence[Array], avals: Sequence) -> list[Array]:
-    """Gradients of types `avals`. The kernel sums a weight's over the batch, and JAX any other."""
+    """Gradients of types `avals`. Only those of weights come summed over the batch."""
     summed = tuple(
         tuple(plan.is_weight(i) and size == 1 for size in aval.shape[: plan.rank])
         for i, aval in zip(plan.wrt, avals, strict=True)
     )
     results = bind(replace(plan, role="backward", summed=summed), operands)
-    gradients = []
-    for result, aval in zip(results, avals, strict=True):
-        axes = [axis for axis in range(aval.ndim) if result.shape[axis] != aval.shape[axis]]
-        total = result.sum(axes, keepdims=True, dtype=jnp.float32) if axes else result
-        gradients.append(total.astype(aval.dtype))
-    return gradients
+    return [
+        (x if x.shape == aval.shape else _sum_to(aval.shape, x)).astype(aval.dtype)
+        for x, aval in zip(results, avals, strict=True)
+    ]
+
+
+def _sum_to(shape: Shape, gradient: Array) -> Array:
+    """The gradient of an operand of that shape, which was broadcast."""
+    operand, wide = jnp.zeros(shape, "f4"), gradient.astype("f4")
+    plan = replace(broadcast_plan(len(shape)), wrt=(1,))
+    return _backward(plan, [wide, operand, wide], [operand])[0]

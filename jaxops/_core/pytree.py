@@ -21,8 +21,11 @@ def _options_to_bytes(options: tuple) -> bytes:
 
 
 def _options_from_bytes(cls: Any, data: bytes) -> tuple:
-    kinds: Any = [field.type for field in dataclasses.fields(cls) if field.metadata.get("static")]
-    pairs = zip(kinds, ast.literal_eval(data.decode()), strict=True)
+    fields = [field for field in dataclasses.fields(cls) if field.metadata.get("static")]
+    values = ast.literal_eval(data.decode())
+    values += tuple(field.default for field in fields[len(values) :])  # Those added since then.
+    kinds: Any = [field.type for field in fields]
+    pairs = zip(kinds, values, strict=True)
     return tuple(kind(*x) if dataclasses.is_dataclass(kind) else x for kind, x in pairs)  # type: ignore[operator]
 
 

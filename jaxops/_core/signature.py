@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 
 Shape: TypeAlias = tuple[int, ...]
 
 _SHORT = {"float16": "f16", "bfloat16": "bf16", "float32": "f32", "float64": "f64"}
 FLOAT_NAMES = tuple(_SHORT)
+FP8 = jnp.dtype(jnp.float8_e4m3fn)
 
 
 @dataclass(frozen=True)

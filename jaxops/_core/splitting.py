@@ -16,6 +16,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxops._core.placement import Placement, axis_names
 from jaxops._core.signature import Spec
+from jaxops._core.symbolic import is_known
 
 _FEW_ELEMENTS = 2**18
 _is_on = ContextVar("jaxops_splitting", default=True)
@@ -59,6 +60,8 @@ def _guessed_groups(
     An operand without the axis is copied for each group that a device has. If that would be most
     of the memory, and the batch can fill the devices, then it is taken to be what is sharded.
     """
+    if devices == 1 or not is_known(*(x.size for x, _, _ in operands)):
+        return 1
     first, spec, _ = operands[0]
     cut = sum(x.size for x, _, at in operands if at is not None)
     copied = sum(x.size for x, spec, at in operands if at is None and not spec.is_weight)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from jaxops import ops
 from jaxops._core import options
+from jaxops._core.broadcast import widened
 from jaxops._core.op import as_array
 from jaxops._core.pytree import pytree, static
 from jaxops._core.selection import Implementation, scope
@@ -147,7 +148,7 @@ class DeformableAttention:
         point_counts(_NAME, "points", self.points, len(rows))
         sizes = _match(query=("*b q c", query), reference_points=("*#b q #l r", reference_points))
         check_references(sizes, len(rows))
-        query = query.astype(jnp.promote_types(query.dtype, "f4"))
+        query = widened(query)
         projected = self.offsets(query), self.logits(query)
         return place_points(
             *projected, reference_points, self.heads, rows, columns, self.points, self.offset_scale

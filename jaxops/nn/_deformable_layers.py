@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from jaxops._core import options
+from jaxops._core.broadcast import added, scaled
 from jaxops._core.pytree import pytree
 from jaxops._core.selection import Implementation, scope
 from jaxops.nn._deformable import DeformableAttention
@@ -14,10 +15,6 @@ from jaxops.nn._layers import LayerNorm, Linear, Mlp, MultiHeadAttention
 from jaxops.ops._deformable import LevelShapes
 
 _EPS = 1e-5
-
-
-def _placed(x: Array, position: Array | None) -> Array:
-    return x if position is None else (x + position).astype(x.dtype)
 
 
 def _mlp(name: str, key: Array, channels: int, hidden: int | None) -> Mlp:
@@ -61,13 +58,13 @@ class DeformableEncoderLayer:
         """`position` is added to the queries alone. See `DeformableAttention` for the rest."""
         with scope(implementation):
             attended = self.attention(
-                _placed(source, position),
+                added(source, position),
                 source,
                 reference_points,
                 level_shapes,
                 source_mask=source_mask,
             )
-            x = self.attention_norm(source + attended)
+            x = self.attention_norm(added(attended, source))
             return self.mlp_norm(self.mlp(x, residual=x))
 
 
@@ -131,17 +128,17 @@ class DeformableDecoderLayer:
             needs = "has no `text_attention`, and takes no" if text is not None else "needs"
             raise ValueError(f"DeformableDecoderLayer: this layer {needs} `text`.")
         with scope(implementation):
-            placed = _placed(query, position)
+            placed = added(query, position)
             x = self.self_attention_norm(
                 self.self_attention(placed, placed, query, residual=query, mask=mask)
             )
             if self.text_attention and self.text_attention_norm and text is not None:
                 x = self.text_attention(
-                    _placed(x, position), text, text, residual=x, key_valid=text_mask
+                    added(x, position), text, text, residual=x, key_valid=text_mask
                 )
                 x = self.text_attention_norm(x)
             attended = self.attention(
-                _placed(x, position),
+                added(x, position),
                 source,
                 reference_points,
                 level_shapes,
@@ -149,7 +146,7 @@ class DeformableDecoderLayer:
             )
             if self.gate is not None:
                 gates = jax.nn.sigmoid(self.gate(jnp.concatenate([x, attended], -1)))
-                kept, added = jnp.split(gates, 2, -1)
-                x, attended = kept * x, added * attended
-            x = self.attention_norm(x + attended)
+                kept, taken = jnp.split(gates, 2, -1)
+                x, attended = scaled(x, kept), taken * attended
+            x = self.attention_norm(added(attended, x))
             return self.mlp_norm(self.mlp(x, residual=x))

@@ -1,9 +1,10 @@
 """PyTorch's resizes, with half-pixel centres and no antialiasing."""
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from jaxops._core.broadcast import widened
 
 
 def bicubic_matrix(source: int, target: int) -> np.ndarray:
@@ -20,5 +21,4 @@ def bicubic_matrix(source: int, target: int) -> np.ndarray:
 def bilinear(x: Array, size: tuple[int, int]) -> Array:
     """Resizes `[*b, h, w, c]`."""
     shape = (*x.shape[:-3], *size, x.shape[-1])
-    wide = x.astype(jnp.promote_types(x.dtype, "f4"))
-    return jax.image.resize(wide, shape, "bilinear", antialias=False).astype(x.dtype)
+    return jax.image.resize(widened(x), shape, "bilinear", antialias=False).astype(x.dtype)

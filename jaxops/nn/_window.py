@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import jax
@@ -12,7 +13,9 @@ from jaxtyping import Array, Float
 
 from jaxops import ops
 from jaxops._core import options
+from jaxops._core.broadcast import widened
 from jaxops._core.op import as_array
+from jaxops._core.placement import gathered
 from jaxops._core.pytree import pytree, static
 from jaxops._core.selection import Implementation
 from jaxops.nn._layers import split_heads
@@ -72,6 +75,7 @@ def _to_f16(tree: Any) -> Any:
     return jax.tree.map(lambda x: round_to_f16(jnp.asarray(x, "f4")).astype("f2"), tree)
 
 
+@partial(jax.jit, static_argnums=1, inline=True)
 def _relative_table(table: Array, window: int) -> Array:
     """Swin's table by head, query and key. A window smaller than the table's takes its middle."""
     side = round(len(table) ** 0.5)
@@ -82,7 +86,7 @@ def _relative_table(table: Array, window: int) -> Array:
     # Products with ones and zeros, since a gather's gradient is not deterministic on a GPU.
     steps = np.subtract.outer(np.arange(window), np.arange(window)) + side // 2
     pick = np.eye(side, dtype="f4")[steps]
-    square = table.reshape(side, side, -1).astype(jnp.promote_types(table.dtype, "f4"))
+    square = widened(gathered(table)).reshape(side, side, -1)
     full = jnp.einsum("acy,bdx,yxh->habcd", pick, pick, square, precision="highest")
     return full.reshape(-1, window**2, window**2)
 

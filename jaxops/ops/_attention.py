@@ -11,10 +11,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxops._core import options
+from jaxops._core.broadcast import broadcast_against, broadcast_to, scaled, widened
 from jaxops._core.op import as_array, define_op
 from jaxops._core.placement import reshape_items
 from jaxops._core.plan import Composition, Preference
-from jaxops._core.selection import Implementation
+from jaxops._core.selection import Implementation, scope
 from jaxops.ops import _int8
 from jaxops.ops._math import halved, partition, plus, pool_cells, unpartition
 
@@ -97,7 +98,9 @@ def _in_windows(
     h, w, _, *heads = qkv.shape[axis:]
     rows, columns = min(window_rows, max(h, cell)), min(window_columns, max(w, cell))
     beyond = window_rows * window_columns - rows * columns
-    filler = jnp.zeros((3, *heads), qkv.dtype) if pad is None else pad.astype(qkv.dtype)
+    filler = jnp.zeros((3, *heads), qkv.dtype) if pad is None else pad
+    if pad is not None and (beyond or h % rows or w % columns):
+        qkv = broadcast_against(qkv, pad).astype(qkv.dtype)  # `vmap` may map the `pad` alone.
 
     def tokens(part: int) -> Array:
         x = lax.index_in_dim(qkv, part, axis + 2, keepdims=False)
@@ -106,16 +109,16 @@ def _in_windows(
         x = reshape_items(x, axis + 1, (x.shape[-4] * x.shape[-3], *heads))
         if part == 0 or not beyond:
             return x
-        last = jnp.zeros_like(x[..., :1, :, :]) + jnp.expand_dims(filler[part], range(axis + 2))
+        last = broadcast_against(filler[part], x[..., :1, :, :]).astype(x.dtype)
         return jnp.concatenate([x, last], -3)
 
     bias = None
     if beyond:
-        wide = jnp.promote_types(qkv.dtype, "f4")
+        wide = widened(filler).dtype
         bias = jnp.zeros((1, 1, rows * columns + 1), wide).at[..., -1].set(math.log(beyond))
     q, k, v = map(tokens, range(3))
     if int8:
-        q, k, v = (x.astype(jnp.promote_types(x.dtype, "f4")) for x in (q, k, v))
+        q, k, v = map(widened, (q, k, v))
         q, k = _int8.round_around_zero(q, -1), _int8.round_within_range(k)
     out = attend(q, k, v, bias=bias, scale=scale).astype(qkv.dtype)
     out = reshape_items(out, axis + 1, (rows // cell, columns // cell, *heads))
@@ -171,6 +174,11 @@ def _per_score(name: str, x: Array | None) -> Array | None:
     return x[(None,) * (3 - x.ndim)] if x.ndim < 3 else x
 
 
+def _repeat_heads(x: Array, times: int) -> Array:
+    x = jnp.asarray(x)
+    return lax.collapse(broadcast_to(x[..., None, :], (times, 1)), -3, -1).astype(x.dtype)
+
+
 def attention(
     q: Float[Array, "*b q h d"],
     k: Float[Array, "*b k h d"],
@@ -200,14 +208,16 @@ def attention(
     q, k, v = (as_array("attention", name, x) for name, x in (("q", q), ("k", k), ("v", v)))
     heads, groups, of_values = (x.shape[-2] if x.ndim >= 3 else 0 for x in (q, k, v))
     if heads > groups == of_values > 0 and heads % groups == 0:
-        k, v = (jnp.repeat(x, heads // groups, -2) for x in (k, v))
+        with scope(implementation):
+            k, v = (_repeat_heads(x, heads // groups) for x in (k, v))
     dtype = jax.dtypes.canonicalize_dtype(q.dtype)
     if isinstance(scale, Array):
         if scale.ndim:
             raise ValueError(f"attention: `scale` must be a scalar, got shape {scale.shape}.")
         if q.dtype == k.dtype == v.dtype and dtype in (jnp.float16, jnp.bfloat16):
             q, k, v = (x.astype(jnp.float32) for x in (q, k, v))  # Or the product would round.
-        q, scale = scale.astype(jax.dtypes.canonicalize_dtype(q.dtype)) * q, 1.0
+        with scope(implementation):
+            q, scale = scaled(jnp.asarray(q), scale), 1.0
     return _attention(
         q,
         k,

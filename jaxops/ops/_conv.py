@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxops._core import options
+from jaxops._core.broadcast import added, widened
 from jaxops._core.op import as_array, define_op
 from jaxops._core.plan import Composition, Preference
 from jaxops._core.selection import Implementation
@@ -120,7 +121,7 @@ def _around(
     **o: Any,
 ) -> Array:
     """`conv2d`, from a bare convolution with a bias."""
-    x = x.astype(jnp.promote_types(x.dtype, "f4"))
+    x = widened(x)
     if norm_scale is not None and x.size:
         scale, shift = jax.tree.map(lambda y: y.astype(x.dtype), (norm_scale, norm_bias))
         x = group_norm(x, scale, shift, o["norm_groups"], o["eps"])
@@ -238,7 +239,7 @@ def _embed_patches(
     **geometry: int,
 ) -> Array:
     pixels = jnp.moveaxis(pixels, -3, -1) if planar else pixels
-    return plus(convolve(pixels, kernel, bias, 1, geometry), position).astype(pixels.dtype)
+    return added(convolve(pixels, kernel, bias, 1, geometry), position)
 
 
 def _patch_embed_sizes(sizes: Mapping[str, int], planar: bool, **geometry: Any) -> dict[str, int]:

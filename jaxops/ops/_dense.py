@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from jaxops._core import options
+from jaxops._core import options, ordering
 from jaxops._core.op import define_op
 from jaxops._core.plan import Preference
 from jaxops._core.selection import Implementation
@@ -123,7 +124,7 @@ _linear = define_op(
     optional=("bias", *_FUSED),
     reference=_linear_reference,
     prefer_reference={
-        "cpu": Preference("for some thin f32 products", _is_bare_and_thin),
+        "cpu": Preference("for some thin f32 products", _is_bare_and_thin, forward_only=True),
         "gpu": Preference(
             "for large weights, and in int8", lambda int8, **o: int8 or _is_large(**o)
         ),
@@ -193,6 +194,9 @@ def linear(
         int8=options.flag("linear", "int8", int8),
         implementation=implementation,
     )
+
+
+ordering.multiply_with(partial(linear, implementation="native"))
 
 
 def mlp(

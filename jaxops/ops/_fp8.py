@@ -13,9 +13,8 @@ from jaxtyping import Array, Float
 
 from jaxops._core.op import as_array, define_op
 from jaxops._core.selection import Implementation
-from jaxops._core.signature import FLOAT_NAMES
+from jaxops._core.signature import FLOAT_NAMES, FP8
 
-FP8 = jnp.dtype(jnp.float8_e4m3fn)
 WITH_FP8 = (*FLOAT_NAMES, FP8.name)
 _LARGEST = 448.0
 

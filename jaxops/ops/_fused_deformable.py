@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 from jaxops._core import options
+from jaxops._core.broadcast import added, broadcast_to, scaled, widened
 from jaxops._core.op import as_array, define_op
 from jaxops._core.plan import Composition
 from jaxops._core.selection import Implementation
@@ -26,6 +26,7 @@ from jaxops.ops._deformable import (
 )
 from jaxops.ops._dense import linear
 from jaxops.ops._math import plus, row_floats
+from jaxops.ops._norm import softmax
 
 Projection: TypeAlias = tuple[Float[Array, "k n"], Float[Array, "n"] | None]
 
@@ -50,7 +51,7 @@ def place_points(
     if references.shape[-2] > 1:
         each = [references[..., level : level + 1, :] for level in range(len(points))]
         references = jnp.concatenate(
-            [jnp.repeat(x, count, -2) for x, count in zip(each, points, strict=True)], -2
+            [broadcast_to(x, (count, 1)) for x, count in zip(each, points, strict=True)], -2
         )
     references = references[..., None, :, :]
     is_box = references.shape[-1] == 4
@@ -61,10 +62,9 @@ def place_points(
     moves = offsets.reshape(*shape, 2) * steps
     if is_box:  # A size that is not finite must not multiply a zero cotangent.
         size, is_finite = references[..., 2:], jnp.isfinite(references[..., 2:])
-        scaled = moves * jnp.where(is_finite, size, 0)
-        moves = jnp.where(is_finite, scaled, lax.stop_gradient(moves * size))
-    locations = references[..., :2] + moves
-    return locations, jax.nn.softmax(logits.reshape(shape))
+        finite = scaled(moves, jnp.where(is_finite, size, 0))
+        moves = jnp.where(is_finite, finite, lax.stop_gradient(moves * size))
+    return added(moves, references[..., :2]), softmax(logits.reshape(shape))
 
 
 def _reference(
@@ -120,7 +120,7 @@ def _in_parts(
     *layers: Any,
     **layout: Any,
 ) -> Array:
-    wide = query.astype(jnp.promote_types(query.dtype, jnp.float32))
+    wide = widened(query)
     heads, width = value.shape[-2:]
     samples = deformable_attention(
         value,

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.broadcast import broadcast_against
 from jaxops._core.placement import reshape_items
 
 Activation: TypeAlias = Literal["gelu", "relu", "silu"] | None
@@ -77,7 +78,7 @@ def partition(x: Array, rows: int, columns: int, fill: Array | None = None, axis
     if fill is not None and x.shape[axis : axis + 2] != (h, w):
         inside = jnp.pad(jnp.ones((h, w), bool), margins)
         inside = jnp.expand_dims(inside, (*range(axis), *range(axis + 2, x.ndim)))
-        x = jnp.where(inside, x, jnp.expand_dims(fill, range(axis + 2)))
+        x = jnp.where(inside, x, broadcast_against(fill, x).astype(x.dtype))
     x = reshape_items(x, axis, (down, rows, across, columns, *rest)).swapaxes(axis + 1, axis + 2)
     return reshape_items(x, axis, (down * across, rows, columns, *rest))
 

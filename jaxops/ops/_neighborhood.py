@@ -32,7 +32,9 @@ def axis_taps(fine: int, coarse: int, kernel_size: int, shift: bool) -> np.ndarr
         start = start.clip(0, -((within - fine) // step) - kernel_size)
     taps = within[:, None] + step * (start[:, None] + np.arange(kernel_size))
     on_map = (taps >= 0) & (taps < fine)
-    return np.where(on_map, (2 * taps + 1) * coarse // (2 * fine), coarse).astype("i4")
+    # PyTorch's "nearest-exact", whose f32 rounding decides the taps that lie on a cell's edge.
+    nearest = (taps.astype("f4") + np.float32(0.5)) * (np.float32(coarse) / np.float32(fine))
+    return np.where(on_map, nearest.astype("i4"), coarse).astype("i4")
 
 
 def _attend(q: Array, k: Array, v: Array, rows: Any, columns: Any) -> Array:

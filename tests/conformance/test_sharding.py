@@ -174,6 +174,24 @@ def test_sharded_channels_and_weights_are_gathered(mode, implementation):
 
 
 @pytest.mark.parametrize("mode", ["auto", "explicit"])
+@every_op
+def test_sharded_weights(case, mode):
+    """Each operand without a batch is split along its last even axis, as FSDP might."""
+
+    def spec(x):
+        even = [axis for axis, size in enumerate(x.shape) if size % 2 == 0]
+        chosen = [0] if x.shape[0] == BATCH else even[-1:]
+        return P(*("d" if axis in chosen else None for axis in range(x.ndim)))
+
+    inputs, mesh = case.inputs(), make_mesh(mode, (2,))
+    function = case.using(None)
+    with jax.set_mesh(mesh):
+        both = jax.jit(lambda *xs: (function(*xs), gradient_of(function, case.floats)(*xs)))
+        got = both(*place(mesh, inputs, map(spec, inputs)))
+    assert_close(got, in_float64(with_gradient(case.using, tuple(case.floats)), *inputs))
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
 @pytest.mark.parametrize("implementation", ["native", "reference"])
 @every_op
 def test_eager_call_with_unplaced_weights_and_no_mesh_set(case, implementation, mode):

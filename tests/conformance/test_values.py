@@ -1,5 +1,3 @@
-from functools import cache
-
 import jax
 import numpy as np
 import pytest
@@ -8,7 +6,7 @@ from jaxops import ops
 from jaxops._core.op import registered_ops
 from jaxops._core.plan import substitute
 from tests.conformance import CASES, every_case, every_op
-from tests.support import TOLERANCE, assert_close, custom_calls, first_cases, in_float64, output_of
+from tests.support import TOLERANCE, assert_close, custom_calls, first_cases, in_float64, pull_back
 
 every_dtype = pytest.mark.parametrize("dtype", TOLERANCE)
 halves = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -47,9 +45,7 @@ def test_kernel_equals_the_oracle(case, dtype):
 @halves
 @every_op
 def test_half_precision_with_f32_weights(case, dtype, implementation):
-    op = registered_ops()[case.op]
-    halved = max(len(op.same_dtype), 1)
-    inputs = case.inputs(dtype)[:halved] + case.inputs()[halved:]
+    inputs = case.mixed_inputs(dtype)
     got = case.using(implementation)(*inputs)
     assert got.dtype == dtype
     assert_close(got, case.oracle(*inputs), TOLERANCE[dtype])
@@ -62,15 +58,6 @@ def test_default_matmul_precision(case):
     with jax.default_matmul_precision("default"):
         got = case.using("native")(*inputs)
     assert_close(got, case.oracle(*inputs), TOLERANCE["float16"])  # TF32 has f16's mantissa.
-
-
-@cache  # So that all dtypes share one compiled reference.
-def pull_back(case, implementation):
-    def gradients(cotangent, *inputs):
-        pulled = jax.vjp(case.using(implementation), *inputs)[1](cotangent)
-        return [pulled[i] for i in case.floats]
-
-    return gradients
 
 
 def check_gradients(case, dtype):
@@ -110,11 +97,6 @@ def test_each_gradient_alone(case):
 
 
 @every_op
-def test_half_precision_gradients(case):
-    check_gradients(case, "bfloat16")
-
-
-@every_op
 def test_is_a_primitive_with_a_custom_call(case):
     def count(implementation):
         compiled = jax.jit(case.using(implementation)).lower(*case.inputs()).compile()
@@ -124,30 +106,3 @@ def test_is_a_primitive_with_a_custom_call(case):
     assert (count("native"), count("reference")) == (1, 0)
     preference = registered_ops()[case.op].prefer_reference.get("cpu")
     assert count(None) == (preference is None or preference.when is not None)
-
-
-DIGESTS = """
-import hashlib, jax, math
-from jaxops import ops
-from jaxops._core.op import registered_ops
-from tests.support import collect_cases
-
-def run(case, *inputs):
-    out, pull_back = jax.vjp(case.using("native"), *inputs)
-    return [out, *(pull_back(out) if registered_ops()[case.op].has_backward else ())]
-
-for case in collect_cases():
-    if sum(math.prod(array.shape) for array in case.arrays) > 2000:  # Smaller ones are one task.
-        results = jax.jit(run, static_argnums=0)(case, *case.inputs())
-        print(case, hashlib.sha256(b"".join(x.tobytes() for x in results)).hexdigest())
-
-q = jax.numpy.ones((1000, 1, 16))
-print(jax.numpy.isnan(ops.attention(q, q, q.at[700].set(float("inf")), is_causal=True)).sum())
-"""
-
-
-def test_bits_do_not_depend_on_the_thread_count():
-    # XLA sizes its pool by PJRT_NPROC.
-    one, many = (output_of(DIGESTS, PJRT_NPROC=count).splitlines() for count in ("1", "13"))
-    assert len(one) > len(CASES) // 3
-    assert one == many

@@ -62,7 +62,7 @@ def test_the_exponential_is_exact(implementation):
         assert library.has_kernel("fp8_exponential", platform, required=True)
         call = jax.ffi.ffi_call("jaxops_fp8_exponential", jax.ShapeDtypeStruct((256, 256), "f2"))
         numbers = {"batch_rank": np.int64(1), "allow_tf32": np.int64(0)}
-        got = call(EVERY_F16, operands="x", results="out", **numbers)
+        got = call(EVERY_F16, operands="x", results="out", version=library.VERSION, **numbers)
     else:
         got = jax.jit(lambda x: reference.fp8_exponential(x.astype("f4")))(EVERY_F16)
     with np.errstate(invalid="ignore"):

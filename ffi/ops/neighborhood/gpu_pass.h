@@ -217,9 +217,9 @@ class PassBlock {
         const int own = line(r), other = n * kSide + Layout::column(c);
         const QueryNote& query = query_notes()[owns_keys() ? other : own];
         const KeyNote& key = key_notes()[owns_keys() ? own : other];
-        const int times = query.down.at(key.y) * query.across.at(key.x);  // 0, 1, 2 or 4.
+        const int times = query.down.at(key.y) * query.across.at(key.x);
         float& x = s[0][n].v[r][c];
-        x = times ? x * (op_.scale * kLog2E) + static_cast<float>(times >> 1) : -kInfinity;
+        x = times ? x * (op_.scale * kLog2E) + fast_log2(static_cast<float>(times)) : -kInfinity;
         peak = fmaxf(peak, x);
         if (is_online()) continue;
         x = query.weight * fast_exp2(x - query.log_total);

@@ -1,7 +1,7 @@
 // Cross-scale neighbourhood attention. An item is one image. docs/naf.md has the definitions.
 //
 // The fine map is cut into *tiles*. The windows of a tile's pixels all lie in one rectangle of
-// keys, its *span*, so a tile is ordinary attention in which a key counts 0, 1, 2 or 4 times.
+// keys, its *span*, so a tile is ordinary attention in which a key may count several times.
 #pragma once
 
 #include "ffi/common/call.h"
@@ -43,6 +43,7 @@ struct Between {
 struct NeighborAxis {
   static constexpr Index kLongest = 1 << 22;  // So that f32 holds a pixel's number, and its halves.
   int fine, coarse, taps, step, tile;
+  float ratio;  // Of `coarse` to `fine`.
   bool shifts;
 
   NeighborAxis() = default;
@@ -55,6 +56,7 @@ struct NeighborAxis {
                  "the coarse map must not be empty, nor larger than the fine one");
     call.require(taps % 2 && (!shifts || taps <= coarse), "`kernel_size` must be odd, and fit");
     step = fine / coarse;
+    ratio = static_cast<float>(coarse) / static_cast<float>(fine);
     // A tile that is a cell, or an even part of one, has no keys but its pixels' own.
     tile = step < 6 ? 8 / step * step : 16;
     for (int side = 6; side <= 16; ++side) tile = step % side ? tile : side;
@@ -64,8 +66,10 @@ struct NeighborAxis {
   JAXOPS_INLINE Range pixels_of(int index) const {
     return {index * tile, static_cast<int>(min(fine, (index + 1) * tile))};
   }
+  // PyTorch's "nearest-exact", whose f32 rounding decides the pixels that lie on a cell's edge.
+  // That rounding moves a pixel's centre by less than half a pixel, so the result is on the map.
   JAXOPS_INLINE int coarse_of(Index pixel) const {
-    return static_cast<int>((2 * pixel + 1) * coarse / (2 * fine));
+    return static_cast<int>((static_cast<float>(static_cast<int>(pixel)) + 0.5f) * ratio);
   }
 
   JAXOPS_INLINE AxisTaps taps_of(int pixel) const {
@@ -74,13 +78,9 @@ struct NeighborAxis {
     if (shifts) from = static_cast<int>(max(lowest, min(from, highest - (taps - 1) * step)));
     if (from < lowest) count -= (lowest - from) / step, from = lowest;
     AxisTaps result{coarse_of(from), 0};
-    // The coarse index goes up by at most one from tap to tap.
-    Index rest = (2 * Index{from} + 1) * coarse - 2 * Index{fine} * result.first;
     JAXOPS_ROLLED
-    for (uint32_t one = 1; count > 0 && from <= highest; --count, from += step) {
-      result.counts += one;
-      rest += 2 * step * coarse;
-      if (rest >= 2 * fine) rest -= 2 * fine, one <<= 2;
+    for (; count > 0 && from <= highest; --count, from += step) {
+      result.counts += 1u << 2 * (coarse_of(from) - result.first);
     }
     return result;
   }

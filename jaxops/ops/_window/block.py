@@ -15,8 +15,8 @@ from jaxops._core.op import as_array, as_typed
 from jaxops._core.plan import Preference
 from jaxops._core.pytree import pytree, static
 from jaxops._core.selection import Implementation
-from jaxops._core.signature import FLOAT_NAMES
-from jaxops.ops._fp8 import FP8, WITH_FP8
+from jaxops._core.signature import FLOAT_NAMES, FP8
+from jaxops.ops._fp8 import WITH_FP8
 from jaxops.ops._window import parts
 from jaxops.ops._window.declare import BEYOND_GPU, check, declare, pack
 from jaxops.ops._window.layout import (

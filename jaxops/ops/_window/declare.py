@@ -9,9 +9,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxops._core.op import as_typed, define_op
+from jaxops._core.placement import gathered
 from jaxops._core.plan import Preference
-from jaxops._core.signature import Spec, match
-from jaxops.ops._fp8 import FP8, WITH_FP8, round_to_f16, round_to_fp8
+from jaxops._core.signature import FP8, Spec, match
+from jaxops.ops._fp8 import WITH_FP8, round_to_f16, round_to_fp8
 from jaxops.ops._math import halved
 from jaxops.ops._window import reference
 from jaxops.ops._window.layout import (
@@ -115,7 +116,7 @@ def pack(
     dtypes = {pairs[name][0].dtype for name in layers}
     is_double = any(x.dtype == jnp.float64 for x in jax.tree.leaves((pairs, table)))
     wide = jnp.float64 if is_double else jnp.float32
-    pairs, table = jax.tree.map(lambda x: x.astype(wide), (pairs, table))
+    pairs, table = jax.tree.map(lambda x: x.astype(wide), gathered((pairs, table)))
     matrices, vectors = layout.pack(pairs)
     if table is not None:
         margin = (0, padded(layout.window**2, 16) - layout.window**2)

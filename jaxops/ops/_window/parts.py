@@ -7,9 +7,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxops._core.broadcast import broadcast_against
+from jaxops._core.signature import FP8
 from jaxops.ops._attention import attention
 from jaxops.ops._dense import linear, mlp
-from jaxops.ops._fp8 import FP8
 from jaxops.ops._math import pool_cells
 from jaxops.ops._window.layout import FP8_KIND, GPU_F32_CHANNELS, HIERA, SWIN
 from jaxops.ops._window.reference import Stages
@@ -34,7 +35,7 @@ def in_parts(**arguments: Any) -> list[Array]:
 
     qkv = grid.cut(grid.pad(linear(x, *weights["qkv"], **norm1), "constant"))
     inside = grid.within(1).reshape(*qkv.shape[:3], 1)
-    qkv = jnp.where(inside, qkv, weights["qkv"][1].astype(x.dtype)[None, None, None])
+    qkv = jnp.where(inside, qkv, broadcast_against(weights["qkv"][1], qkv).astype(x.dtype))
     keys = grid.keys() if layout.kind == SWIN else None
     attended = stages.join(attention(*stages.split(qkv), bias=stages.table, key_valid=keys))
     x = pool_cells(linear(x, *weights["shortcut"], **norm1)) if layout.pools else x

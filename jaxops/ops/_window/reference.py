@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxops._core.broadcast import widened
 from jaxops.ops._fp8 import clip, round_to_f16, round_to_fp8
 from jaxops.ops._math import ACTIVATIONS, normalize, plus, pool_cells
 from jaxops.ops._window.grid import Grid
@@ -87,7 +88,9 @@ class Stages:
         return plus(x * scale[None, None], bias)
 
     def add(self, x: Array, branch: Array, index: int) -> Array:
-        return x + (branch if self.scales is None else self.scales[index] * branch)
+        if self.scales is None:
+            return x + branch
+        return (widened(x) + self.scales[index] * widened(branch)).astype(x.dtype)
 
     def embed(self, x: Array) -> Array:
         x = jax.nn.relu(self.dense("embed1", x))

@@ -13,7 +13,7 @@ from jaxops._core import options
 from jaxops._core.op import as_array
 from jaxops._core.plan import Preference
 from jaxops._core.selection import Implementation
-from jaxops.ops._fp8 import FP8
+from jaxops._core.signature import FP8
 from jaxops.ops._window.declare import check, declare, pack
 from jaxops.ops._window.layout import FP8_KIND, L2, Layout, Pair
 
