@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from jaxops._core.extras import require
-from jaxops.checkpoint._files import VERSION_KEY
+from jaxops._core.formats import VERSION_KEY
 
 FORMAT_VERSION = 1
 

@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Bool, Float, UInt8
 from numpy.typing import ArrayLike
 
-from jaxops.models.sam2._pictures import check_image
+from jaxops.media._picture import as_picture
 
 _COLOURS = np.array([(0, 140, 255), (255, 70, 70), (40, 200, 90), (255, 200, 0), (190, 80, 255)])
 
@@ -21,7 +21,7 @@ def _outline(mask: np.ndarray, width: int) -> np.ndarray:
 
 def overlay(image: ArrayLike, masks: Bool[np.ndarray, "*n h w"]) -> UInt8[np.ndarray, "h w 3"]:
     """A copy of a uint8 picture with each mask tinted and outlined in its own colour."""
-    result, masks = check_image(image).copy(), np.asarray(masks)
+    result, masks = as_picture(image).copy(), np.asarray(masks)
     size = result.shape[:2]
     if masks.dtype != bool or masks.shape[-2:] != size:
         raise ValueError(

@@ -1,0 +1,187 @@
+"""Decodes video files with PyAV."""
+
+import math
+import re
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxops._core.extras import require
+from jaxops.media import _hdr
+from jaxops.media._raster import CutOffError, Raster, Timing, check_size
+
+_SLACK = 3  # By how many frames a whole video may fall short of its stated duration.
+_USUAL_RATE, _HIGHEST_RATE = 25, 480  # A stream that states more is giving its clock's rate.
+_STATE_THEIR_DURATION = {"flv", "matroska", "mov", "mxf"}  # For others, FFmpeg estimates one.
+_UNKNOWN_AVI_LENGTH = 2**30  # What FFmpeg writes where it cannot go back to the header.
+
+
+def open_video(path: Path) -> Any:
+    av = require("av", "video")
+    # Before PyAV 19, a title that is not UTF-8 is an error unless it is told otherwise.
+    lenient = {"metadata_errors": "replace"} if int(av.__version__.split(".")[0]) < 19 else {}
+    try:
+        # FFmpeg would take some names for addresses, and follow those in a playlist.
+        container = av.open(
+            f"file:{path}", container_options={"protocol_whitelist": "file"}, **lenient
+        )
+    except av.FFmpegError as error:
+        raise ValueError(f"{path} cannot be read as a video: {error.strerror}.") from None
+    stream = container.streams.best("video")
+    try:
+        if stream is None or stream.codec_context is None:
+            raise ValueError(f"{path} holds no video that FFmpeg can decode.")
+        check_size(stream.codec_context.height, stream.codec_context.width, str(path))
+    except ValueError:
+        container.close()
+        raise
+    return container
+
+
+def _format(container: Any) -> str:
+    return container.format.name.partition(",")[0]
+
+
+@dataclass
+class _Extent:
+    """How far the packets of one stream reach, in seconds."""
+
+    first: float = math.inf
+    end: float = -math.inf
+    count: int = 0
+
+    def add(self, packet: Any) -> None:
+        if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
+            self.first = min(self.first, float(stamp * packet.time_base))
+            self.end = max(self.end, float((stamp + (packet.duration or 0)) * packet.time_base))
+            self.count += 1
+
+
+def _is_cut_off(container: Any, stream: Any, extents: list[_Extent]) -> bool:
+    name, own = _format(container), extents[stream.index]
+    # For these two, FFmpeg compares the file's size with the one that its header states. It then
+    # shortens an AVI's duration, whose unit is a frame, and leaves out a WMV's.
+    if name == "avi":
+        return (stream.duration or math.inf) < stream.frames < _UNKNOWN_AVI_LENGTH
+    if name == "asf":
+        return container.duration is None
+    if name not in _STATE_THEIR_DURATION or not own.count:
+        return False
+    slack = _SLACK * max((own.end - own.first) / own.count, 1 / _USUAL_RATE)
+    if stream.duration:
+        return own.end + slack < stream.duration * stream.time_base
+    if clock := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
+        return own.end + slack < 3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3])
+    # The container's own duration may be that of its sound.
+    return max(extent.end for extent in extents) + slack < (container.duration or 0) / 1e6
+
+
+def _in_display_order(container: Any, stream: Any) -> Iterator[Any]:
+    """PyAV's frames, with an error in the place of each that was lost."""
+    av, codec = require("av", "video"), stream.codec_context
+    codec.options = {"err_detect": "explode"}  # Or damage is painted over.
+    extents = [_Extent() for _ in container.streams]
+    lost = list[tuple[float, Exception]]()  # With their timestamps, earliest first.
+    first_key = None
+    try:
+        for packet in container.demux():
+            extents[packet.stream.index].add(packet)
+            if packet.stream.index != stream.index:
+                continue
+            stamp = -math.inf if packet.pts is None else packet.pts
+            first_key = stamp if first_key is None and packet.is_keyframe else first_key
+            try:
+                frames = packet.decode()
+            except av.FFmpegError as error:
+                # A clip that was cut without encoding it again may start with frames that refer
+                # to what was cut away. Players skip them, so they are not damage.
+                if first_key is not None and stamp >= first_key and not packet.is_discard:
+                    lost.append((stamp, ValueError(error.strerror)))
+                    lost.sort(key=lambda each: each[0])
+                continue
+            for frame in frames:
+                while lost and (frame.pts is None or lost[0][0] < frame.pts):
+                    yield lost.pop(0)[1]
+                had_error = bool(lost) and lost[0][0] == frame.pts and bool(lost.pop(0))
+                # H.264 also reports it when a whole frame releases one that was cut away. It marks
+                # the frames that are really damaged.
+                is_damaged = frame.is_corrupt or (had_error and codec.name != "h264")
+                yield ValueError("its data is damaged") if is_damaged else frame
+    except av.FFmpegError as error:
+        lost.append((math.inf, ValueError(error.strerror)))
+    if _is_cut_off(container, stream, extents):
+        raise CutOffError("it is cut off")
+    yield from (error for _, error in lost)
+
+
+def _display_matrix(frame: Any) -> np.ndarray:
+    """FFmpeg shows the pixel (x, y) at `(x, y) @ matrix`."""
+    data = frame.side_data.get("DISPLAYMATRIX")
+    return np.eye(2) if data is None else np.frombuffer(bytes(data), np.int32).reshape(3, 3)[:2, :2]
+
+
+def _upright(
+    samples: np.ndarray, aspect: Fraction, matrix: np.ndarray
+) -> tuple[np.ndarray, Fraction]:
+    if abs(matrix[0, 1]) > abs(matrix[0, 0]):
+        samples, aspect, matrix = samples.swapaxes(0, 1), 1 / aspect, matrix[::-1]
+    across, down = np.where(matrix.diagonal() < 0, -1, 1)
+    return samples[::down, ::across], aspect
+
+
+def _samples(frame: Any) -> np.ndarray:
+    if frame.color_trc in _hdr.TRANSFERS:
+        return _hdr.to_sdr(frame)
+    # As in a picture, 16 bits from an instrument may hold data of fewer.
+    if frame.format.name.startswith("gray16"):
+        return frame.to_ndarray(format="gray16le")[..., None]
+    if frame.format.name.startswith(("rgb48", "gbrp16")):
+        return frame.to_ndarray(format="rgb48le")
+    return frame.to_ndarray(format="rgb24")
+
+
+class _Clock:
+    """Turns timestamps into times that start at 0 and rise, as not every file's do."""
+
+    def __init__(self, container: Any, stream: Any) -> None:
+        rates = (stream.guessed_rate, stream.average_rate)
+        rate = next((each for each in rates if each and each <= _HIGHEST_RATE), _USUAL_RATE)
+        self._period, self._time_base = 1 / Fraction(rate), Fraction(stream.time_base)
+        # An AVI has one timestamp for each frame, which is in the order of decoding.
+        self._is_avi = _format(container) == "avi"
+        self._origin: Fraction | None = None
+        self._start: Fraction | None = None
+
+    def time_of(self, frame: Any) -> tuple[Fraction, Fraction]:
+        """The frame's start and duration. Ask for each frame in turn."""
+        stamp = frame.dts if self._is_avi else frame.pts
+        start = Fraction(0) if self._start is None else self._start + self._period
+        if stamp is not None:
+            time = stamp * self._time_base
+            if self._origin is None or time - self._origin <= (self._start or 0):
+                self._origin = time - start
+            start = time - self._origin
+        self._start = start
+        stated = (frame.duration or 0) * self._time_base
+        return start, stated if stated * _HIGHEST_RATE >= 1 else self._period
+
+
+def read_video(path: Path) -> Generator[Raster | Exception]:
+    """Each frame, or why it is damaged."""
+    with open_video(path) as container:
+        stream = container.streams.best("video")
+        clock, matrix = _Clock(container, stream), None
+        for frame in _in_display_order(container, stream):
+            if isinstance(frame, Exception):
+                yield frame
+                continue
+            # Only once, since asking ties the frame into a cycle that waits for the collector.
+            matrix = _display_matrix(frame) if matrix is None else matrix
+            stored = stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1
+            samples, aspect = _upright(_samples(frame), Fraction(stored), matrix)
+            timing = Timing(*clock.time_of(frame), aspect)
+            yield Raster(samples, "L" if samples.shape[2] == 1 else "RGB", timing=timing)
