@@ -1,7 +1,6 @@
-"""Finds and reads a model's configuration, and reads and writes files of tensors."""
+"""Reads and writes files of tensors."""
 
-import json
-import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +9,11 @@ import numpy as np
 
 from jaxops._core.extras import require
 from jaxops._core.files import replacing
+from jaxops._core.formats import VERSION_KEY
 
-CONFIG, WEIGHTS = "config.json", "model.safetensors"
-VERSION_KEY = "jaxops_format"
+# Before this version, a crafted file could corrupt the memory of PyTorch's weights-only loader
+# (CVE-2026-24747).
+_SAFE_TORCH = (2, 10)
 # By their names in safetensors.
 DTYPES = {
     "BOOL": "bool",
@@ -22,41 +23,6 @@ DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-
-
-def locate(name: str | os.PathLike) -> Path:
-    """The folder `name`, or else the downloaded hub model of that name."""
-    folder = Path(name).expanduser()
-    if not folder.is_dir():
-        if not isinstance(name, str) or folder.exists() or name.startswith((".", "/", "~")):
-            raise FileNotFoundError(f"{name} is not a folder that holds {CONFIG} and {WEIGHTS}.")
-        hub = require("huggingface_hub", "hub")
-        try:
-            # The cache names a snapshot's folder after its commit, so both files are of one commit.
-            folder = Path(hub.hf_hub_download(name, CONFIG)).parent
-            hub.hf_hub_download(name, WEIGHTS, revision=folder.name)
-        except Exception as error:  # The hub's HTTP client raises its own kinds too.
-            cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-            raise OSError(
-                f"{name} is not a folder, and could not be fetched from the hub: {cause}"
-            ) from error
-    if missing := [file for file in (CONFIG, WEIGHTS) if not (folder / file).is_file()]:
-        raise FileNotFoundError(f"{name} has no {' and no '.join(missing)}.")
-    return folder
-
-
-def read_config(folder: Path) -> dict[str, Any]:
-    try:
-        config = json.loads((folder / CONFIG).read_bytes())
-    except ValueError as error:
-        raise ValueError(f"{folder / CONFIG} is not valid JSON: {error}.") from None
-    if not isinstance(config, dict):
-        raise ValueError(f"{folder / CONFIG} must hold a JSON object.")
-    return config
-
-
-def read_tensors(folder: Path) -> dict[str, np.ndarray]:
-    return read_safetensors(folder / WEIGHTS)[0]
 
 
 def _check_file(path: Path) -> None:
@@ -73,6 +39,11 @@ def read_state_dict(path: Path, prefixes: tuple[str, ...]) -> tuple[dict, dict[s
     if start.endswith(b"{") or not start.startswith((b"PK\x03\x04", b"\x80")):
         return read_safetensors(path, prefixes)
     torch = require("torch", "torch")
+    if tuple(map(int, re.findall(r"\d+", torch.__version__)[:2])) < _SAFE_TORCH:
+        raise ImportError(
+            f"{path} is a pickle, which torch {torch.__version__} cannot read safely. Upgrade to "
+            f"torch {'.'.join(map(str, _SAFE_TORCH))} or later, or use a safetensors file."
+        )
     try:
         loaded = torch.load(path, map_location="cpu", weights_only=True)
         chosen = {name: x for name, x in loaded.items() if name.startswith(prefixes)}
@@ -115,17 +86,3 @@ def write_safetensors(path: Path, tensors: dict[str, Any], version: int, **metad
     """In one of jaxops' own formats."""
     text = {key: str(value) for key, value in {VERSION_KEY: version, **metadata}.items()}
     write_tensors(path, tensors, text)
-
-
-def has_format(path: Path, metadata: dict[str, Any], version: int) -> bool:
-    """Whether jaxops wrote the file. Raises if that was in another version of its format."""
-    if (found := metadata.get(VERSION_KEY)) is not None and str(found) != str(version):
-        raise ValueError(
-            f"{path} has format version {found!r}, but this jaxops reads {version}. Upgrade jaxops."
-        )
-    return found is not None
-
-
-def cause_of(error: Exception) -> str:
-    """What went wrong in reading a file's contents, as part of a sentence."""
-    return f"it has no {error}" if isinstance(error, KeyError) else str(error).rstrip(".")

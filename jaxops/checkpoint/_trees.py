@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxops._core.formats import cause_of, format_version
 from jaxops.checkpoint import _files
 
 FORMAT_VERSION = 1
@@ -52,7 +53,7 @@ def write(path: Path, tree: Any, kinds: Mapping[str, type]) -> None:
 
 def read(path: Path, kinds: Mapping[str, type]) -> Any:
     metadata = _files.read_safetensors(path, prefixes=())[1]
-    if not _files.has_format(path, metadata, FORMAT_VERSION) or "model" not in metadata:
+    if not format_version(path, metadata, FORMAT_VERSION) or "model" not in metadata:
         raise ValueError(
             f"{path} was not written by `jaxops.save`. Read a checkpoint with its model's "
             "`from_pretrained`, and a tracker with `Sam2.load_tracker`."
@@ -80,6 +81,6 @@ def read(path: Path, kinds: Mapping[str, type]) -> Any:
         if tensors:
             raise ValueError(f"{next(iter(tensors))} is not expected")
     except (AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
-        cause = _files.cause_of(error)
+        cause = cause_of(error)
         raise ValueError(f"{path} is damaged, or from a later release: {cause}.") from None
     return tree

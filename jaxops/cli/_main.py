@@ -1,6 +1,7 @@
 """Parses the command line, and turns every failure into one line."""
 
 import argparse
+import logging
 import os
 import re
 import sys
@@ -46,7 +47,7 @@ def _join_negatives(words: Sequence[str]) -> list[str]:
     """Lets `--point -5,3` reach the check of its range; argparse takes `-5,3` for a flag."""
     joined: list[str] = []
     for word in words:
-        if joined and re.fullmatch(r"--\w+", joined[-1]) and re.match(r"-[\d.]+,", word):
+        if joined and re.fullmatch(r"--\w+", joined[-1]) and re.match(r"-[\d.][^,]*,", word):
             joined[-1] += f"={word}"
         else:
             joined.append(word)
@@ -70,6 +71,7 @@ def _show_warning(message: object, *_: Any, **__: Any) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = _parser().parse_args(_join_negatives(sys.argv[1:] if argv is None else argv))
+    logging.getLogger("tifffile").setLevel(logging.CRITICAL)  # Its faults become our one line.
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning

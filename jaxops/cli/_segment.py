@@ -37,13 +37,14 @@ def declare_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)"
     )
+    parser.add_argument("--revision", help="a branch, tag or commit of a model on the hub")
     parser.add_argument(
         "--int8", action="store_true", help="encode in 8 bits: faster on a CPU, a little less exact"
     )
 
 
 def load_model(arguments: argparse.Namespace) -> Sam2:
-    return Sam2.from_pretrained(arguments.model, int8=arguments.int8)
+    return Sam2.from_pretrained(arguments.model, revision=arguments.revision, int8=arguments.int8)
 
 
 def _declare_shared(parser: argparse.ArgumentParser, default_overlay: str | None) -> None:

@@ -10,10 +10,12 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxops import ops
+from jaxops._core.broadcast import broadcast_against, scaled, widened
 from jaxops._core.op import as_array
+from jaxops._core.placement import gathered
 from jaxops._core.pytree import pytree, static
 from jaxops._core.selection import Implementation, scope
-from jaxops.checkpoint import _files
+from jaxops.checkpoint._folder import Checkpoint
 from jaxops.checkpoint._settings import Settings
 from jaxops.checkpoint._state_dict import StateDict
 from jaxops.nn._layers import Conv2d, LayerNorm, Linear, Mlp
@@ -52,7 +54,7 @@ class Dinov2Block:
 
     def __call__(self, x: Float[Array, "*b n c"]) -> Array:
         projection, down = (
-            Linear(layer.weight * gain[None], layer.bias * gain)
+            Linear(scaled(layer.weight, gain), scaled(layer.bias, gain))
             for layer, gain in zip((self.projection, self.down), self.gains, strict=True)
         )
         *batch, tokens, c = x.shape
@@ -80,17 +82,23 @@ class Dinov2:
         return self.embedding.stride
 
     @classmethod
-    def from_pretrained(cls, name: str | os.PathLike) -> Self:
-        """Loads a hub model such as "facebook/dinov2-small", or a folder in its layout."""
-        folder = _files.locate(name)
-        settings = Settings(_files.read_config(folder), str(name), "DINOv2", "dinov2")
+    def from_pretrained(cls, name: str | os.PathLike, *, revision: str | None = None) -> Self:
+        """Loads a hub model such as "facebook/dinov2-small", or a folder in its layout.
+
+        Args:
+          revision: A branch, tag or commit of the hub model. The main branch unless given.
+        """
+        checkpoint = Checkpoint(name, revision, "DINOv2", "dinov2")
+        return jax.device_put(checkpoint.load(cls._build, ("encoder.",), renamed=_RENAMED))
+
+    @classmethod
+    def _build(cls, state: StateDict, settings: Settings) -> Self:
         settings.require({"hidden_act": "gelu", "use_swiglu_ffn": False, "qkv_bias": True})
-        state = StateDict(_files.read_tensors(folder), str(name), _RENAMED)
         c, patch = settings.get("hidden_size", 768), settings.get("patch_size", 14)
         side, inputs = settings.get("image_size", 224) // patch, settings.get("num_channels", 3)
         positions = state.take("embeddings.position_embeddings", 1, 1 + side**2, c)[0]
         layers = range(settings.get("num_hidden_layers", 12))
-        model = cls(
+        return cls(
             state.conv("embeddings.patch_embeddings.projection", inputs, c, patch, stride=patch),
             state.take("embeddings.cls_token", 1, 1, c)[0, 0],
             positions[0],
@@ -98,8 +106,6 @@ class Dinov2:
             tuple(_block(state, settings, f"encoder.layer.{i}", c) for i in layers),
             state.layer_norm("layernorm", c, settings.get("layer_norm_eps", 1e-6)),
         )
-        state.finish(("encoder.",))
-        return jax.device_put(model)
 
     def __call__(
         self, pixels: Float[Array, "*b h w 3"], *, implementation: Implementation = None
@@ -117,17 +123,19 @@ class Dinov2:
 
 @jax.jit
 def _run(model: Dinov2, pixels: Array) -> Dinov2Output:
+    model = gathered(model)
     stem, (side, _, c) = model.embedding, model.positions.shape
     batch, size = pixels.shape[:-3], [n // stem.stride for n in pixels.shape[-3:-1]]
     down, across = (bicubic_matrix(side, n) for n in size)
-    position = jnp.einsum("yi,xj,ijc->yxc", down, across, model.positions, precision="highest")
+    positions = widened(model.positions)
+    position = jnp.einsum("yi,xj,ijc->yxc", down, across, positions, precision="highest")
     x = ops.patch_embed(
         pixels, stem.kernel, stem.bias, stride=stem.stride, padding=0, position=position
     ).reshape(*batch, math.prod(size), c)
-    first = jnp.zeros_like(x[..., :1, :]) + jnp.expand_dims(
-        (model.class_token + model.class_position).astype(x.dtype), range(x.ndim - 1)
+    first = broadcast_against(
+        widened(model.class_token) + widened(model.class_position), x[..., :1, :]
     )
-    x = jnp.concatenate([first, x], -2)
+    x = jnp.concatenate([first.astype(x.dtype), x], -2)
     for block in model.blocks:
         x = block(x)
     x = model.norm(x)

@@ -13,11 +13,11 @@ from jaxops import ops
 from jaxops._core.op import as_array
 from jaxops._core.pytree import pytree, static
 from jaxops._core.selection import Implementation, scope
-from jaxops.checkpoint import _files
+from jaxops.checkpoint._folder import Checkpoint
 from jaxops.checkpoint._settings import Settings
 from jaxops.checkpoint._state_dict import StateDict
 from jaxops.nn import WindowBlock
-from jaxops.nn._layers import Conv2d, LayerNorm, Linear
+from jaxops.nn._layers import Conv2d, LayerNorm, Linear, split_heads
 
 _EPS = 1e-5  # Of the norms outside the blocks, whatever the configuration says.
 # From the names of transformers' modules to those of its files.
@@ -80,20 +80,25 @@ class Swin:
     labels: tuple[str, ...] = static()
 
     @classmethod
-    def from_pretrained(cls, name: str | os.PathLike) -> Self:
-        """Loads a hub model such as "microsoft/swin-tiny-patch4-window7-224", or such a folder."""
-        folder = _files.locate(name)
-        settings = Settings(_files.read_config(folder), str(name), "Swin", "swin")
+    def from_pretrained(cls, name: str | os.PathLike, *, revision: str | None = None) -> Self:
+        """Loads a hub model such as "microsoft/swin-tiny-patch4-window7-224", or such a folder.
+
+        Args:
+          revision: A branch, tag or commit of the hub model. The main branch unless given.
+        """
+        checkpoint, owned = Checkpoint(name, revision, "Swin", "swin"), ("encoder.", "classifier.")
+        return jax.device_put(checkpoint.load(cls._build, owned, renamed=_RENAMED))
+
+    @classmethod
+    def _build(cls, state: StateDict, settings: Settings) -> Self:
         settings.require({"hidden_act": "gelu", "use_absolute_embeddings": False})
-        tensors = _files.read_tensors(folder)
-        state = StateDict(tensors, str(name), _RENAMED)
         c, side = settings.get("embed_dim", 96), settings.get("patch_size", 4)
         stages = _stages(state, settings, c)
         last, eps = c * 2 ** (len(stages) - 1), settings.get("layer_norm_eps", _EPS)
         inputs = settings.get("num_channels", 3)
-        classes = np.size(tensors.get("classifier.bias", ()))
+        classes = state.size_of("classifier.bias")
         labels = tuple(str(settings.find(f"id2label.{i}", f"LABEL_{i}")) for i in range(classes))
-        model = cls(
+        return cls(
             state.conv("embeddings.patch_embeddings.projection", inputs, c, side, stride=side),
             state.layer_norm("embeddings.norm", c, _EPS),
             stages,
@@ -102,8 +107,6 @@ class Swin:
             state.linear("classifier", last, classes) if classes else None,
             labels,
         )
-        state.finish(("encoder.", "classifier."))
-        return jax.device_put(model)
 
     def __call__(
         self,
@@ -170,6 +173,7 @@ def _block(
     state: StateDict, settings: Settings, stage: int, index: int, c: int, heads: int, rate: float
 ) -> WindowBlock:
     name = f"encoder.layers.{stage}.blocks.{index}"
+    split_heads(settings.source, c, heads)
     window, hidden = settings.get("window_size", 7), int(c * settings.get("mlp_ratio", 4.0))
 
     def pair(part: str, *shape: int, has_bias: bool = True) -> Any:

@@ -10,7 +10,6 @@ import pytest
 from PIL import Image
 from skimage import data
 
-from jaxops.checkpoint import _files
 from jaxops.cli import _main
 from jaxops.models import Naf
 from tests.docs import reference
@@ -39,7 +38,7 @@ def test_links_lead_somewhere():
 
 @pytest.fixture
 def _among_a_users_files(tmp_path, monkeypatch, video_checkpoint):
-    """Small random models stand in for the hub's."""
+    """Small random models stand in for the hub's, in folders of the same names."""
     import transformers
 
     monkeypatch.chdir(tmp_path)
@@ -57,15 +56,12 @@ def _among_a_users_files(tmp_path, monkeypatch, video_checkpoint):
     )
 
     swin = transformers.SwinConfig(embed_dim=8, depths=[2], num_heads=[1])
-    transformers.SwinForImageClassification(swin).save_pretrained("swin")
+    transformers.SwinForImageClassification(swin).save_pretrained(
+        "microsoft/swin-tiny-patch4-window7-224"
+    )
     dinov2 = transformers.Dinov2Config(hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
-    transformers.Dinov2Model(dinov2).save_pretrained("dinov2")
-    hub = {
-        "facebook/sam2.1-hiera-tiny": video_checkpoint,
-        "microsoft/swin-tiny-patch4-window7-224": "swin",
-        "facebook/dinov2-small": "dinov2",
-    }
-    monkeypatch.setattr(_files, "locate", lambda name: Path(hub.get(name, name)))
+    transformers.Dinov2Model(dinov2).save_pretrained("facebook/dinov2-small")
+    Path("facebook/sam2.1-hiera-tiny").symlink_to(video_checkpoint)
 
 
 @pytest.mark.oracle

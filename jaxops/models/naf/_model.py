@@ -1,6 +1,7 @@
 """The upsampler."""
 
 import os
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeAlias
@@ -18,6 +19,7 @@ from jaxops._core.selection import Implementation, scope
 from jaxops._core.signature import FLOAT_NAMES
 from jaxops.models.naf import _weights
 from jaxops.models.naf._encoder import NORM_GROUPS, GuideLayer
+from jaxops.nn._layers import split_heads
 from jaxops.nn._resize import bilinear
 from jaxops.ops._neighborhood import Border, window_options
 
@@ -49,6 +51,7 @@ class Naf:
     periods: Float[Array, "f"]
     kernel_size: int = static(default=9)
     border: Border = static(default="shift")
+    attention_heads: int | None = static(default=None)  # Where they are not the rotary heads.
 
     @classmethod
     def init(
@@ -87,20 +90,46 @@ class Naf:
         return cls(branches, 100 ** (jnp.arange(count, dtype="f4") / count), kernel_size, border)
 
     @classmethod
-    def from_pretrained(cls, path: str | os.PathLike) -> Self:
-        """Loads a file in the official layout: safetensors, or a `.pth` with the `torch` extra."""
-        model = cls(**_weights.read(Path(path).expanduser()))
-        window_options(str(path), model.kernel_size, model.border)
-        return jax.device_put(model)
+    def from_pretrained(
+        cls, path: str | os.PathLike, *, kernel_size: int | None = None, heads: int | None = None
+    ) -> Self:
+        """Loads a file in the official layout: safetensors, or a `.pth` with the `torch` extra.
+
+        An official file does not say how its model attends, so for any but the released model,
+        pass what it was trained with. A file from `save` holds both options.
+
+        Args:
+          kernel_size: The window's side. 9 unless given or in the file.
+          heads: Of the attention, which the official code calls `heads_attn`. Unless given or in
+            the file, those of the rotary embedding, which follow from the tensors.
+        """
+        given = {"kernel_size": kernel_size, "heads": heads}
+        fields = _weights.read(Path(path).expanduser())
+        fields |= {name: value for name, value in given.items() if value is not None}
+        heads = fields.pop("heads", None)
+        model = cls(**fields)
+        kernel_size = window_options(str(path), model.kernel_size, model.border)["kernel_size"]
+        _, heads = split_heads(str(path), model._channels, model.heads if heads is None else heads)
+        distinct = None if heads == model.heads else heads
+        return jax.device_put(replace(model, kernel_size=kernel_size, attention_heads=distinct))
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes safetensors that `from_pretrained` reads."""
-        window = {"kernel_size": self.kernel_size, "border": self.border}
-        _weights.write(Path(path).expanduser(), self.branches, self.periods, **window)
+        attention = {"kernel_size": self.kernel_size, "border": self.border, "heads": self.heads}
+        _weights.write(Path(path).expanduser(), self.branches, self.periods, **attention)
+
+    @property
+    def _channels(self) -> int:
+        return 2 * self.branches[0][0].bias.shape[-1]
+
+    @property
+    def _rotary_heads(self) -> int:
+        return self._channels // (4 * self.periods.shape[-1])
 
     @property
     def heads(self) -> int:
-        return self.branches[0][0].bias.shape[-1] // (2 * self.periods.shape[-1])
+        """Of the attention."""
+        return self.attention_heads or self._rotary_heads
 
     def encode(
         self, image: Image, size: Size = None, *, implementation: Implementation = None
@@ -178,7 +207,7 @@ def _encode(naf: Naf, image: Array, size: tuple[int, int]) -> NafGuide:
             x = layer(x)
         halves.append(x if x.shape[-3:-1] == size else ops.adaptive_avg_pool(x, size))
     periods = lax.stop_gradient(naf.periods)
-    return NafGuide(ops.rope2d(jnp.concatenate(halves, -1), periods, heads=naf.heads))
+    return NafGuide(ops.rope2d(jnp.concatenate(halves, -1), periods, heads=naf._rotary_heads))
 
 
 @jax.jit

@@ -1,6 +1,10 @@
 """Pixal3D's conditioning: an image's features where voxels project."""
 
+from typing import Any
+
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, Int
 
@@ -10,6 +14,11 @@ from jaxops._core.op import as_array, as_typed
 from jaxops._core.selection import Implementation, scope
 from jaxops._core.signature import FLOAT_NAMES
 from jaxops.models.naf._model import Image, Naf, NafGuide, Size
+
+
+def _is_in_degrees(fov: Any) -> Any:
+    """Every angle in radians is under pi, and no camera for a whole object is that narrow."""
+    return (fov > np.pi) & (fov < 180)
 
 
 def project_voxels(
@@ -28,7 +37,7 @@ def project_voxels(
     Args:
       voxels: Indices (x, y, z) in a grid of side `resolution`, which spans `1 / mesh_scale`.
       image_side: Of the square image, in pixels. Pixal3D moves every point by half of one.
-      fov: The field of view, in degrees.
+      fov: The field of view in degrees, above pi and below 180. A traced one that is not gives NaN.
       distance: From the grid's centre. Unless given, the grid's middle plane fills the image.
     """
     op = "project_voxels"
@@ -46,10 +55,14 @@ def project_voxels(
             )
         return jnp.broadcast_to(value, shape[:-2])[..., None]
 
-    focal, scale = (
-        0.5 / jnp.tan(jnp.radians(per_item("fov", fov)) / 2),
-        per_item("mesh_scale", mesh_scale),
-    )
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(fov))
+    if not is_traced and not _is_in_degrees(np.asarray(fov)).all():
+        raise ValueError(
+            f"{op}: `fov` must be in degrees, above pi and below 180; got {fov}. Convert radians "
+            "with `np.degrees`."
+        )
+    degrees, scale = per_item("fov", fov), per_item("mesh_scale", mesh_scale)
+    focal = jnp.where(_is_in_degrees(degrees), 0.5 / jnp.tan(jnp.radians(degrees) / 2), jnp.nan)
     x, y, z = ((jnp.asarray(voxels[..., i], "f4") / last - 0.5) / scale for i in range(3))
     depth = (focal / scale if distance is None else per_item("distance", distance)) - z + 1e-8
     return jnp.stack([centre + focal * x / depth, centre - focal * y / depth], -1)

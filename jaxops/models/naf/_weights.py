@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from jaxops._core.formats import format_version
 from jaxops.checkpoint import _files
 from jaxops.checkpoint._state_dict import StateDict
 from jaxops.models.naf._encoder import NORM_GROUPS, GuideLayer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BRANCHES = {"encoder": 1, "sem_encoder": 3}  # With the side of their kernels.
 _ROOT = "image_encoder."
 
@@ -24,15 +25,16 @@ def _names(branch: str, blocks: int) -> Iterator[tuple[str | None, str]]:
 
 
 def _options(metadata: dict[str, str], path: Path) -> dict[str, Any]:
-    if not _files.has_format(path, metadata, FORMAT_VERSION):
+    if not (version := format_version(path, metadata, FORMAT_VERSION)):
         return {}
-    if not metadata.get("kernel_size", "").isdecimal():
-        raise ValueError(f"{path} is damaged: its metadata has no kernel size.")
-    return {"kernel_size": int(metadata["kernel_size"]), "border": metadata.get("border")}
+    numbers = ("kernel_size",) if version == 1 else ("kernel_size", "heads")
+    if missing := [name for name in numbers if not metadata.get(name, "").isdecimal()]:
+        raise ValueError(f"{path} is damaged: its metadata has no `{missing[0]}`.")
+    return {name: int(metadata[name]) for name in numbers} | {"border": metadata.get("border")}
 
 
 def read(path: Path) -> dict[str, Any]:
-    """The fields of `Naf`."""
+    """The weights of `Naf`, and those of its options that the file states."""
     tensors, metadata = _files.read_state_dict(path, (_ROOT, f"naf.{_ROOT}"))
     options = _options(metadata, path)
     tensors = {name.removeprefix("naf."): tensor for name, tensor in tensors.items()}

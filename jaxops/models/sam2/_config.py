@@ -1,9 +1,12 @@
 """Reads the settings of SAM 2 from the `config.json` that transformers writes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from jaxops.checkpoint._settings import Settings
+from jaxops.models.sam2._state import MEMORY_REACH, POINTER_REACH
 
+IMAGE_TYPE, VIDEO_TYPE = "sam2", "sam2_video"
 _VISION, _HIERA = "vision_config", "vision_config.backbone_config"
 _PROMPT, _DECODER = "prompt_encoder_config", "mask_decoder_config"
 
@@ -22,6 +25,26 @@ _FIXED = {
     f"{_PROMPT}.patch_size": 16,
     f"{_DECODER}.num_hidden_layers": 2,
     f"{_DECODER}.dynamic_multimask_via_stability": True,
+}
+_VIDEO_FIXED = {
+    "num_maskmem": MEMORY_REACH + 1,
+    "max_object_pointers_in_encoder": POINTER_REACH + 1,
+    "max_cond_frame_num": -1,
+    "sigmoid_scale_for_mem_enc": 20,
+    "sigmoid_bias_for_mem_enc": -10,
+    "multimask_output_in_sam": True,
+    "multimask_output_for_tracking": True,
+    "multimask_min_pt_num": 0,
+    "multimask_max_pt_num": 1,
+    "memory_attention_num_attention_heads": 1,
+    "memory_attention_feed_forward_hidden_act": "relu",
+    "memory_attention_rope_theta": 10_000,
+    "rope_parameters.rope_theta": 10_000,
+    "mask_downsampler_stride": 2,
+    "mask_downsampler_padding": 1,
+    "mask_downsampler_hidden_act": "gelu",
+    "memory_fuser_padding": 3,
+    "memory_fuser_hidden_act": "gelu",
 }
 
 # Where each field of `Config` is, and the value that transformers takes if it is left out.
@@ -47,6 +70,26 @@ _FIELDS: dict[str, tuple] = {
     "stability_margin": (f"{_DECODER}.dynamic_multimask_stability_delta", 0.05),
     "least_stability": (f"{_DECODER}.dynamic_multimask_stability_thresh", 0.98),
 }
+_VIDEO_FIELDS: dict[str, tuple] = {
+    "width": ("memory_encoder_output_channels", 64),
+    "attention_layers": ("memory_attention_num_layers", 4),
+    "attention_mlp": ("memory_attention_feed_forward_hidden_size", 2048),
+    "fuser_layers": ("memory_fuser_num_layers", 2),
+    "fuser_mlp": ("memory_fuser_intermediate_dim", 1024),
+    "marks_occlusion": ("enable_occlusion_spatial_embedding", True),
+    "dates_pointers": ("enable_temporal_pos_encoding_for_object_pointers", True),
+}
+
+
+@dataclass(frozen=True)
+class VideoConfig:
+    width: int
+    attention_layers: int
+    attention_mlp: int
+    fuser_layers: int
+    fuser_mlp: int
+    marks_occlusion: bool
+    dates_pointers: bool
 
 
 @dataclass(frozen=True)
@@ -71,8 +114,53 @@ class Config:
     iou_width: int
     stability_margin: float
     least_stability: float
+    video: VideoConfig | None
+
+
+def _read(settings: Settings, fixed: dict[str, Any], fields: dict[str, tuple]) -> dict[str, Any]:
+    settings.require(fixed)
+    return {field: settings.get(*where) for field, where in fields.items()}
 
 
 def parse_config(settings: Settings) -> Config:
-    settings.require(_FIXED)
-    return Config(**{field: settings.get(*where) for field, where in _FIELDS.items()})
+    image = _read(settings, _FIXED, _FIELDS)
+    if settings.find("model_type", None) != VIDEO_TYPE:
+        return Config(**image, video=None)
+    return Config(**image, video=VideoConfig(**_read(settings, _VIDEO_FIXED, _VIDEO_FIELDS)))
+
+
+def sizes_of(sam: Any) -> Config:
+    """A configuration whose tensors have the names and shapes of this model's."""
+    encoder, decoder, video = sam.image_encoder, sam.mask_decoder, sam.video
+
+    def hidden(mlp: Any) -> int:
+        return len(mlp.layers[0].bias)
+
+    blocks, width = [stage[0] for stage in encoder.stages], len(sam.no_memory)
+    widths = [len(block.projection.bias) for block in blocks]
+    return replace(
+        parse_config(Settings({"model_type": IMAGE_TYPE}, "", "SAM 2", IMAGE_TYPE)),
+        widths=widths,
+        depths=[len(stage) for stage in encoder.stages],
+        windows=[len(encoder.stem.window)] * len(blocks),
+        position_grid=list(encoder.stem.background.shape[:2]),
+        # The loader rounds each product down, so this is just above the least ratio that fits.
+        mlp_ratio=max(hidden(x.mlp) / c for x, c in zip(blocks, widths, strict=True)) + 1e-9,
+        width=width,
+        mask_channels=len(sam.prompt_encoder.mask_projection.weight),
+        decoder_mlp=hidden(decoder.layers[0].mlp),
+        downsample=width // len(decoder.final_attention.attend.query.bias),
+        candidates=len(decoder.mask_heads) - 1,
+        iou_depth=len(decoder.iou_head.layers),
+        iou_width=hidden(decoder.iou_head),
+        video=video
+        and VideoConfig(
+            width=len(video.occluded),
+            attention_layers=len(video.attention.layers),
+            attention_mlp=hidden(video.attention.layers[0].mlp),
+            fuser_layers=len(video.encoder.blocks),
+            fuser_mlp=len(video.encoder.blocks[0].up.bias),
+            marks_occlusion=True,
+            dates_pointers=True,
+        ),
+    )

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxops import ops
+from jaxops._core.broadcast import broadcast_against, widened
 from jaxops._core.pytree import pytree, static
 from jaxops.models.sam2._prompt_encoder import FourierFeatures
 from jaxops.models.sam2._types import Sam2Features, Sam2Masks
@@ -46,7 +47,7 @@ class Upscale:
 
     def __call__(self, x: Float[Array, "h w c"]) -> Array:
         h, w, _ = x.shape
-        cells = ops.linear(x, lax.collapse(self.kernel, 1), jnp.tile(self.bias, 4))
+        cells = ops.linear(x, lax.collapse(self.kernel, 1), jnp.tile(widened(self.bias), 4))
         cells = cells.reshape(h, w, 2, 2, -1).swapaxes(1, 2)
         # One merge at a time, which explicit shardings can follow.
         return lax.collapse(lax.collapse(cells, 2, 4), 0, 2)
@@ -77,8 +78,11 @@ class MaskDecoder:
     ) -> tuple[Sam2Masks, Array]:
         """Every mask and its token: the single one, then the candidates for an ambiguous prompt."""
         h, w, _ = image.shape
+        # Under `vmap`, objects share the picture's maps, and pictures may share the tokens.
+        initial = jnp.concatenate([widened(self.output_tokens), prompts])
+        image = broadcast_against(image, initial[0]).astype(image.dtype)
         tokens, flat = self._transform(
-            jnp.concatenate([self.output_tokens, prompts]).astype(image.dtype),
+            broadcast_against(initial, image[0, 0]).astype(image.dtype),
             jnp.pad(valid, (len(self.output_tokens), 0), constant_values=True),
             image.reshape(h * w, -1),
             self.position.grid(h, w).reshape(h * w, -1).astype(image.dtype),
@@ -116,7 +120,9 @@ class MaskDecoder:
         logits, scores = every.logits, every.scores
         if multimask:
             return Sam2Masks(logits[1:], scores[1:], every.object_score)
-        inner, outer = ((logits[0] > sign * self.stability_margin).sum() for sign in (1, -1))
+        inner, outer = (
+            (logits[0] > sign * self.stability_margin).sum(dtype="f4") for sign in (1, -1)
+        )
         index = jnp.where(inner >= self.least_stability * outer, 0, 1 + scores[1:].argmax())
         logits, scores = (lax.select_n(index.astype(jnp.int32), *x)[None] for x in (logits, scores))
         return Sam2Masks(logits, scores, every.object_score)

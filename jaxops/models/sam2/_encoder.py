@@ -12,6 +12,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxops import ops
+from jaxops._core.broadcast import widened
 from jaxops._core.pytree import pytree, static
 from jaxops.models.sam2._types import Sam2Features
 from jaxops.nn._layers import Conv2d, LayerNorm, Linear, Mlp
@@ -36,8 +37,8 @@ class Stem:
         # Both maps are mixtures of a few full-width rows, so their sum is one thin product.
         side, channels = self.window.shape[1:]
         across = bicubic_matrix(self.background.shape[1], w)
-        smooth = jnp.einsum("xj,ijc->ixc", across, self.background, precision="highest")
-        rows = jnp.concatenate([smooth, self.window[:, np.arange(w) % side]])
+        smooth = jnp.einsum("xj,ijc->ixc", across, widened(self.background), precision="highest")
+        rows = jnp.concatenate([smooth, widened(self.window)[:, np.arange(w) % side]])
         repeat = np.eye(side, dtype=np.float32)[np.arange(h) % side]
         mixture = jnp.concatenate([bicubic_matrix(len(smooth), h), repeat], 1)
         return ops.linear(mixture, rows.reshape(len(rows), -1)).reshape(h, w, channels)

@@ -6,6 +6,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxops import ops
+from jaxops._core.broadcast import added, scaled
 from jaxops._core.pytree import pytree
 from jaxops.nn._layers import Conv2d, LayerNorm, Linear, Mlp, MultiHeadAttention
 
@@ -78,7 +79,7 @@ class MemoryAttention:
 
     def __call__(self, image: Float[Array, "h w c"], bank: Bank, maps: int) -> Array:
         h, w, c = image.shape
-        x = (image.reshape(-1, c) + _POSITION_WEIGHT * sine_positions(h, w, c)).astype(image.dtype)
+        x = added(image.reshape(-1, c), _POSITION_WEIGHT * sine_positions(h, w, c))
         tables = _rope_tables(h, w, c)
         for layer in self.layers:
             x = layer(x, bank, tables, maps * h * w)
@@ -96,7 +97,7 @@ class ConvNextBlock:
     def __call__(self, x: Float[Array, "h w c"]) -> Array:
         conv = self.depthwise
         mixed = ops.conv2d(x, conv.kernel, conv.bias, padding=conv.padding, groups=x.shape[-1])
-        down = Linear(self.down.weight * self.scale, self.down.bias * self.scale)
+        down = Linear(scaled(self.down.weight, self.scale), scaled(self.down.bias, self.scale))
         return Mlp((self.up, down), "gelu")(mixed, norm=self.norm, residual=x)
 
 

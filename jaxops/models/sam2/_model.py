@@ -13,10 +13,12 @@ from jaxtyping import Array, Bool, Float, Int
 from numpy.typing import ArrayLike, DTypeLike
 
 from jaxops._core import options
+from jaxops._core.broadcast import added
 from jaxops._core.op import as_array
-from jaxops._core.placement import align
+from jaxops._core.placement import align, gathered
 from jaxops._core.pytree import pytree, static
 from jaxops._core.selection import Implementation, scope
+from jaxops.media._picture import as_picture
 from jaxops.models.sam2 import _automatic, _checkpoint, _checks, _pictures, _tracker_file, _video
 from jaxops.models.sam2._checks import ENCODER_STRIDE, check_prompts, prompt_axes
 from jaxops.models.sam2._decoder import MaskDecoder
@@ -45,26 +47,32 @@ class Sam2:
     image_size: int = static()
 
     @classmethod
-    def from_pretrained(cls, name: str | os.PathLike, *, int8: bool = False) -> Self:
+    def from_pretrained(
+        cls, name: str | os.PathLike, *, revision: str | None = None, int8: bool = False
+    ) -> Self:
         """Loads a hub model such as "facebook/sam2.1-hiera-tiny", or a folder in its layout.
 
         Args:
+          revision: A branch, tag or commit of the hub model. The main branch unless given.
           int8: Whether the encoder's blocks multiply in 8 bits, as `ops.linear` can. On a CPU that
             is faster, and changes masks a little. The weights stay f32.
         """
         int8 = options.flag("Sam2.from_pretrained", "int8", int8)
-        encoder, *rest = _checkpoint.read(name)
+        encoder, *rest = _checkpoint.read(name, revision)
         return jax.device_put(cls(encoder.with_int8(int8), *rest))
 
-    def save_pretrained(self, folder: str | os.PathLike, *, base: str | os.PathLike) -> None:
+    def save_pretrained(
+        self, folder: str | os.PathLike, *, base: str | os.PathLike, revision: str | None = None
+    ) -> None:
         """Writes a folder that `from_pretrained` and transformers load.
 
         Args:
           base: The hub model or folder that this one was loaded from. It gives the configuration,
             and the tensors that jaxops has no use for.
+          revision: That of `base`, as in `from_pretrained`.
         """
         plain = replace(self, image_encoder=self.image_encoder.with_int8(False))
-        _checkpoint.write(Path(folder).expanduser(), plain, base)
+        _checkpoint.write(Path(folder).expanduser(), plain, base, revision)
 
     def encode(
         self, pixels: Float[Array, "*b h w 3"], *, implementation: Implementation = None
@@ -121,7 +129,7 @@ class Sam2:
         self, image: ArrayLike, *, implementation: Implementation = None
     ) -> EncodedImage:
         """Encodes a uint8 `[h, w, 3]` picture once, for any number of calls of `segment`."""
-        image = _pictures.check_image(image)
+        image = as_picture(image)
         pixels: Any = _pictures.to_pixels(image, self.image_size)
         return EncodedImage(
             self.encode(pixels, implementation=implementation), _pictures.size_of(image)
@@ -160,7 +168,7 @@ class Sam2:
         multimask = options.flag("Sam2.segment", "multimask", multimask)
         if not isinstance(prompts, Sequence) or not all(isinstance(p, Prompt) for p in prompts):
             raise TypeError(f"`prompts` must be a list of `Prompt`, got {prompts!r}.")
-        picture = image if isinstance(image, EncodedImage) else _pictures.check_image(image)
+        picture = image if isinstance(image, EncodedImage) else as_picture(image)
         size = _pictures.size_of(picture)
         inputs = [_pictures.to_model(prompt, size, self.image_size) for prompt in prompts]
         results = []
@@ -222,7 +230,7 @@ class Sam2:
         Args:
           size: The side that frames are stretched to: the model's own, or less for speed.
           fill_holes: Holes of up to this many logits are filled in the masks. The original has 8.
-          length: The number of frames, if known. Only one under 16 changes the result.
+          length: The number of frames, if known. A clip of under 16 needs it to match the original.
           dtype: Of the activations.
         """
         side = self.image_size if size is None else size
@@ -232,7 +240,7 @@ class Sam2:
     def load_tracker(
         self, path: str | os.PathLike, *, implementation: Implementation = None
     ) -> Tracker:
-        """Goes on from where `Tracker.save` was called, with the same model."""
+        """Goes on from where `Tracker.save` was called, with the same weights."""
         _video.parts_of(self)
         return Tracker(self, _tracker_file.read(Path(path), self), implementation)
 
@@ -288,7 +296,9 @@ class Sam2:
             return _video.step(self, state, features, prompt, *place)
 
 
-_encode = jax.jit(ImageEncoder.__call__)
+@jax.jit
+def _encode(encoder: ImageEncoder, pixels: Array) -> Sam2Features:
+    return gathered(encoder)(pixels)
 
 
 @partial(jax.jit, static_argnames="choices")
@@ -296,9 +306,10 @@ def _decode(
     sam: Sam2, features: Sam2Features, prompts: Mapping[str, Any], choices: tuple[bool, ...]
 ) -> list[Sam2Masks]:
     """The masks for each setting of `multimask` in `choices`."""
+    sam = gathered(sam)
 
     def one_object(features: Sam2Features, prompt: dict[str, Array]) -> list[Sam2Masks]:
-        image = features.coarse + sam.no_memory.astype(features.coarse.dtype)
+        image = added(features.coarse, sam.no_memory)
         tokens, valid, image = sam.prompt_encoder(image, **prompt)
         every, _ = sam.mask_decoder(image, features, tokens, valid)
         return [sam.mask_decoder.choose(every, multimask) for multimask in choices]

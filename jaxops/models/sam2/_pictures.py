@@ -5,10 +5,9 @@ from typing import Any
 import numpy as np
 
 from jaxops._core.extras import require
-from jaxops.models.sam2._prompt_encoder import BOX_LABELS, PADDING
+from jaxops.models.sam2._prompt_encoder import BOX_LABELS, FED_BACK, PADDING
 from jaxops.models.sam2._types import EncodedImage, Prompt
 
-MAX_PIXELS = 200_000_000
 MEAN = np.array([0.485, 0.456, 0.406], np.float32)
 DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)
 
@@ -18,26 +17,6 @@ _POINT_SLOTS = 24
 _MASK_LOGIT = 10.0  # What a boolean mask prompt becomes inside; its negative outside.
 _FILLED_LOGIT = 0.1
 _STRIP_PIXELS = 1 << 16  # Masks are enlarged in strips that stay in cache.
-
-
-def check_size(height: int, width: int, name: str) -> None:
-    if height * width > MAX_PIXELS:
-        raise ValueError(
-            f"{name} is {width} x {height} pixels, over the limit of "
-            f"{MAX_PIXELS // 10**6} megapixels. Scale it down first."
-        )
-
-
-def check_image(image: Any) -> np.ndarray:
-    array = np.asarray(image)
-    expected = "`image` must be a uint8 array of shape [height, width, 3]"
-    if array.dtype != np.uint8:
-        got = array.dtype if hasattr(image, "dtype") else type(image).__name__
-        raise TypeError(f"{expected}, got {got}. `jaxops.media.read_image` reads one from a file.")
-    if array.ndim != 3 or array.shape[2] != 3 or array.size == 0:
-        raise ValueError(f"{expected}, got shape {array.shape}.")
-    check_size(array.shape[0], array.shape[1], "`image`")
-    return array
 
 
 def size_of(picture: np.ndarray | EncodedImage) -> tuple[int, int]:
@@ -86,12 +65,16 @@ def _clicks(prompt: Prompt, height: int, width: int) -> tuple[np.ndarray, np.nda
 
 def _corners(box: Any, height: int, width: int) -> np.ndarray:
     x0, y0, x1, y1 = _numbers("box", box, "(x0, y0, x1, y1)", lambda a: a.shape == (4,))
-    if not (0 <= x0 < x1 <= width and 0 <= y0 < y1 <= height):
+    if not (x0 < x1 and y0 < y1):
+        raise ValueError(f"The box ({x0:g}, {y0:g}, {x1:g}, {y1:g}) must have x0 < x1 and y0 < y1.")
+    # A detector's boxes often reach a little past the picture.
+    corners = np.array([[x0, y0], [x1, y1]]).clip(0, (width, height))
+    if (corners[0] == corners[1]).any():
         raise ValueError(
-            f"The box ({x0:g}, {y0:g}, {x1:g}, {y1:g}) must have x0 < x1 and y0 < y1, and lie in "
-            f"the picture, which is {width} wide and {height} high."
+            f"The box ({x0:g}, {y0:g}, {x1:g}, {y1:g}) is outside the picture, which is "
+            f"{width} wide and {height} high."
         )
-    return np.array([[x0, y0], [x1, y1]])
+    return corners
 
 
 def _mask_logits(mask: Any, size: tuple[int, int], side: int) -> np.ndarray:
@@ -134,7 +117,7 @@ def to_model(prompt: Prompt, size: tuple[int, int], side: int) -> dict[str, np.n
     points, labels = check_prompt(prompt, size)
     arrays = _padded(points * side / size[::-1], labels)
     if prompt.mask is not None:
-        arrays["mask"] = _mask_logits(prompt.mask, size, side // 4)
+        arrays["mask"] = _mask_logits(prompt.mask, size, side // 4).clip(-FED_BACK, FED_BACK)
     return arrays
 
 

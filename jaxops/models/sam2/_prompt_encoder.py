@@ -6,11 +6,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxops._core.broadcast import added, widened
 from jaxops._core.pytree import pytree
 from jaxops.nn._layers import Conv2d, LayerNorm, Linear
 
 PADDING = -1  # The label of a point that is ignored.
 BOX_LABELS = (2, 3)
+FED_BACK = 32.0  # Earlier logits are clamped to this size before they become a mask prompt.
 _FEATURE_STRIDE = 16
 
 
@@ -21,7 +23,9 @@ class FourierFeatures:
     frequencies: Float[Array, "2 f"]
 
     def _angles(self, position: Array | np.ndarray, axis: int) -> Array:
-        return 2 * np.pi * (2 * position[..., None] - 1) * lax.stop_gradient(self.frequencies[axis])
+        frequencies = widened(lax.stop_gradient(self.frequencies[axis]))
+        turns = 2 * position[..., None] - 1
+        return 2 * np.pi * turns * jnp.expand_dims(frequencies, range(position.ndim))
 
     def __call__(self, xy: Float[Array, "*b 2"]) -> Array:
         angles = self._angles(xy[..., 0], 0) + self._angles(xy[..., 1], 1)
@@ -39,8 +43,8 @@ class FourierFeatures:
         def row(*halves: Array) -> Array:
             return jnp.concatenate(halves, -1)
 
-        return row(sin_x, cos_x) * row(cos_y, cos_y)[:, None] + (
-            row(cos_x, -sin_x) * row(sin_y, sin_y)[:, None]
+        return row(sin_x, cos_x)[None] * row(cos_y, cos_y)[:, None] + (
+            row(cos_x, -sin_x)[None] * row(sin_y, sin_y)[:, None]
         )
 
 
@@ -65,12 +69,12 @@ class PromptEncoder:
         """One object's tokens, which of them count, and `image` with the mask's embedding added."""
         points = jnp.zeros((0, 2)) if points is None else points
         labels = jnp.ones(len(points), jnp.int32) if labels is None else labels.astype(jnp.int32)
-        points = points.astype(jnp.promote_types(points.dtype, jnp.float32))
+        points = widened(points)
         if box is not None:
             points = jnp.concatenate([points, box.reshape(2, 2).astype(points.dtype)])
             labels = jnp.concatenate([labels, np.array(BOX_LABELS, np.int32)])
         extent = _FEATURE_STRIDE * np.array(image.shape[1::-1], np.float32)
-        return *self._tokens((points + 0.5) / extent, labels), self._add_mask(image, mask)
+        return *self._tokens((points + 0.5) / extent[None], labels), self._add_mask(image, mask)
 
     def _tokens(self, xy: Array, labels: Array) -> tuple[Array, Array]:
         # The model expects one not-a-point token, or two if there is no point. Any more would
@@ -78,15 +82,15 @@ class PromptEncoder:
         valid = labels >= 0
         kinds = jax.nn.one_hot(labels, len(self.label_embeddings), dtype=xy.dtype)
         tokens = self.position(jnp.where(valid[:, None], xy, 0))
-        tokens += jnp.matmul(kinds, self.label_embeddings, precision="highest")
+        tokens += jnp.matmul(kinds, widened(self.label_embeddings), precision="highest")
         return (
-            jnp.concatenate([jnp.stack([self.not_a_point] * 2), tokens]),
+            jnp.concatenate([jnp.stack([widened(self.not_a_point)] * 2), tokens]),
             jnp.concatenate([jnp.array([True, ~valid.any()]), valid]),
         )
 
     def _add_mask(self, image: Array, logits: Array | None) -> Array:
         if logits is None:
-            return image + self.no_mask.astype(image.dtype)
+            return added(image, self.no_mask)
         x = logits[..., None].astype(image.dtype)
         for conv, norm in zip(self.mask_convs, self.mask_norms, strict=True):
             x = norm(conv(x), gelu=True)

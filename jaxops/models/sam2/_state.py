@@ -56,7 +56,7 @@ class Ring:
         """The values of the frames before `index`, nearest first, and which of them are there."""
         frames = index - direction * np.arange(1, self.reach + 1, dtype=np.int32)
         slots = self._slot(frames, first)
-        return self.values[slots], self.frames[slots] == frames
+        return self.values.at[slots].get(unique_indices=True), self.frames[slots] == frames
 
     def write(self, index: Array, first: Array, value: Array, wanted: Array) -> "Ring":
         return _put(self, self._slot(index, first), Ring(index, value), wanted)

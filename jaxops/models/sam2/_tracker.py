@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from jaxops._core import options
 from jaxops._core.selection import Implementation, resolve, scope
+from jaxops.media._picture import as_picture
 from jaxops.models.sam2 import _pictures, _tracker_file, _video
 from jaxops.models.sam2._checks import LAST_FRAME
 from jaxops.models.sam2._state import EMPTY, TrackState
@@ -56,7 +57,7 @@ class Tracker:
         """Every object's mask on the next frame. A prompt under a new name adds an object."""
         if (index := self.index) < 0:
             raise ValueError("Tracking in reverse has passed frame 0. Call `seek` first.")
-        return self._run(index, _pictures.check_image(frame), prompts, advance=True)
+        return self._run(index, as_picture(frame), prompts, advance=True)
 
     def correct(self, prompts: Mapping[str, Prompt]) -> Masks:
         """Redoes these objects on the frame that was last given, and gives their masks."""
@@ -69,7 +70,7 @@ class Tracker:
     def prompt(self, index: int, frame: ArrayLike, prompts: Mapping[str, Prompt]) -> Masks:
         """Prompts objects on any frame, without moving there, and gives their masks."""
         index = options.integer("Tracker.prompt", "index", index, 0, LAST_FRAME)
-        return self._run(index, _pictures.check_image(frame), prompts, advance=False)
+        return self._run(index, as_picture(frame), prompts, advance=False)
 
     def seek(self, index: int, *, reverse: bool = False) -> None:
         """Says which frame `step` takes next, and whether earlier ones follow it."""

@@ -11,14 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core import options
+from jaxops._core.formats import cause_of, format_version
 from jaxops.checkpoint import _files
+from jaxops.models.sam2._checkpoint import digest
 from jaxops.models.sam2._checks import LAST_FRAME, check_side
 from jaxops.models.sam2._state import TrackState
 
 if TYPE_CHECKING:
     from jaxops.models.sam2._model import Sam2
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_PROMPTED = 64  # Frames for one object.
 _DTYPES = ("float32", "bfloat16", "float16")
 
@@ -57,13 +59,8 @@ def _named(number: int, state: TrackState) -> dict[str, Any]:
     return {f"objects.{number}{jax.tree_util.keystr(path)}": leaf for path, leaf in leaves}
 
 
-def _signature(sam: "Sam2") -> np.ndarray:
-    """A few weights, which tell one model's memories from another's."""
-    return np.asarray(sam.no_memory, np.float32)
-
-
 def write(path: Path, sam: "Sam2", progress: Progress) -> None:
-    tensors = {"model": _signature(sam)}
+    tensors: dict[str, Any] = {}
     for number, state in enumerate(progress.objects.values()):
         tensors |= _named(number, state)
     description = dataclasses.asdict(progress.settings) | {
@@ -71,7 +68,8 @@ def write(path: Path, sam: "Sam2", progress: Progress) -> None:
         "reverse": progress.reverse,
         "names": list(progress.objects),
     }
-    _files.write_safetensors(path, tensors, FORMAT_VERSION, tracker=json.dumps(description))
+    metadata = {"tracker": json.dumps(description), "weights": digest(sam)}
+    _files.write_safetensors(path, tensors, FORMAT_VERSION, **metadata)
 
 
 def _state(sam: "Sam2", size: int, number: int, tensors: dict[str, np.ndarray]) -> TrackState:
@@ -86,10 +84,18 @@ def _state(sam: "Sam2", size: int, number: int, tensors: dict[str, np.ndarray]) 
 
 def read(path: Path, sam: "Sam2") -> Progress:
     tensors, metadata = _files.read_safetensors(path)
-    if not _files.has_format(path, metadata, FORMAT_VERSION) or "tracker" not in metadata:
+    version = format_version(path, metadata, FORMAT_VERSION)
+    if not version or "tracker" not in metadata:
         raise ValueError(f"{path} is not a saved tracker.")
-    if not np.array_equal(tensors.get("model", ()), _signature(sam)):
-        raise ValueError(f"{path} was saved with another model, whose memories this cannot read.")
+    if version == 1:  # It kept only this one row of the weights.
+        is_ours = np.array_equal(tensors.get("model", ()), np.asarray(sam.no_memory, np.float32))
+    else:
+        is_ours = metadata.get("weights") == digest(sam)
+    if not is_ours:
+        raise ValueError(
+            f"{path} was saved with another model, whose memories this cannot read. Load it with "
+            "the very same weights."
+        )
     try:
         saved = json.loads(metadata["tracker"])
         settings = check_settings(*(saved[field.name] for field in dataclasses.fields(Settings)))
@@ -100,4 +106,4 @@ def read(path: Path, sam: "Sam2") -> Progress:
             {name: _state(sam, settings.size, i, tensors) for i, name in enumerate(saved["names"])},
         )
     except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"{path} is damaged: {_files.cause_of(error)}.") from None
+        raise ValueError(f"{path} is damaged: {cause_of(error)}.") from None

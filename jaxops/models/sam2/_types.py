@@ -48,7 +48,7 @@ class Prompt:
     Attributes:
       points: Clicks, each (x, y).
       labels: For each click, 1 if it is on the object and 0 if not. All 1 unless given.
-      box: (x0, y0, x1, y1).
+      box: (x0, y0, x1, y1). It is clipped to the picture.
       mask: A boolean mask of the picture's size, or one mask's `Segmentation.logits`.
     """
 

@@ -9,6 +9,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxops._core.broadcast import added, widened
+from jaxops._core.placement import gathered
 from jaxops._core.pytree import pytree
 from jaxops.models.sam2._decoder import MaskDecoder
 from jaxops.models.sam2._memory import (
@@ -18,7 +20,7 @@ from jaxops.models.sam2._memory import (
     paired_rates,
     sine_positions,
 )
-from jaxops.models.sam2._prompt_encoder import BOX_LABELS, PADDING
+from jaxops.models.sam2._prompt_encoder import BOX_LABELS, FED_BACK, PADDING
 from jaxops.models.sam2._state import ABSENT, POINTER_REACH, Prompted, TrackState
 from jaxops.models.sam2._types import Sam2Features, Sam2Masks
 from jaxops.nn._layers import Conv2d, Linear, Mlp
@@ -28,7 +30,6 @@ if TYPE_CHECKING:
     from jaxops.models.sam2._model import Sam2
 
 _SURE = 10.0  # The logit of a pixel that is known to be on the object.
-_FED_BACK = 32.0  # The largest earlier logit that a correction passes on.
 
 
 @pytree
@@ -47,9 +48,9 @@ class VideoParts:
     ) -> Bank:
         prompted = state.prompted
         recent, present = state.memories.read(index, direction, state.first)
-        values = jnp.concatenate([prompted.memories, recent]).astype(self.ages.dtype)
-        ages = self.ages[np.r_[[len(recent)] * len(prompted.frames), : len(recent)]]
-        located = values + (sine_positions(*grid, values.shape[-1]) + ages[:, None])
+        values = jnp.concatenate([prompted.memories, recent]).astype(jnp.float32)
+        ages = widened(self.ages)[np.r_[[len(recent)] * len(prompted.frames), : len(recent)]]
+        located = added(values, added(sine_positions(*grid, values.shape[-1]), ages[:, None]))
         valid = jnp.repeat(jnp.concatenate([prompted.used, present]), values.shape[1])
         return Bank(lax.collapse(values, 0, 2), lax.collapse(located, 0, 2), valid)
 
@@ -62,12 +63,15 @@ class VideoParts:
         valid = jnp.concatenate([since >= 0, present & (back <= reach)])
         values = jnp.concatenate([prompted.pointers, recent])
         rates = paired_rates(values.shape[1] // 2).astype(np.float32)
-        angles = (jnp.concatenate([since, back]) / reach)[:, None] * rates
+        times = jnp.concatenate([since, back]).astype("f4") / reach.astype("f4")
+        angles = times[:, None] * rates[None]
         ages = self.pointer_age(jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], 1))
         # A pointer is cut into tokens of the memories' width.
         values = values.reshape(len(values), -1, width)
         valid = jnp.repeat(valid, values.shape[1])
-        return Bank(values.reshape(-1, width), (values + ages[:, None]).reshape(-1, width), valid)
+        return Bank(
+            values.reshape(-1, width), added(values, ages[:, None]).reshape(-1, width), valid
+        )
 
     def recall(
         self, state: TrackState, image: Array, index: Array, direction: Array, length: Array
@@ -81,8 +85,9 @@ class VideoParts:
         return self.attention(image, bank, len(maps.valid) // (h * w))
 
     def memorise(self, image: Array, logits: Array, is_prompted: Array, shows: Array) -> Array:
-        inside = jnp.where(is_prompted, logits > 0, jax.nn.sigmoid(logits))
-        memory = self.encoder(image, _to_logits(inside)) + jnp.where(shows, 0, self.occluded)
+        inside = jnp.where(is_prompted, (logits > 0).astype(logits.dtype), jax.nn.sigmoid(logits))
+        memory = widened(self.encoder(image, _to_logits(inside)))
+        memory = added(memory, jnp.where(shows, 0, self.occluded))
         return lax.collapse(memory, 0, 2)
 
 
@@ -140,6 +145,7 @@ def step(
     length: Array,
 ) -> tuple[TrackState, Sam2Masks]:
     """`Sam2.track`, on checked arguments. Every choice is traced, so it compiles once."""
+    sam = gathered(sam)
     video, raw = parts_of(sam), features.coarse
     size = (16 * raw.shape[0], 16 * raw.shape[1])
     mask = prompt.get("mask", jnp.full(size, -1, jnp.int8))
@@ -161,12 +167,12 @@ def step(
     image = lax.cond(
         is_tracked & ~has_mask,
         lambda: video.recall(state, raw, index, direction, length),
-        lambda: raw + jnp.where(has_mask, 0, sam.no_memory).astype(raw.dtype),
+        lambda: added(raw, jnp.where(has_mask, 0, sam.no_memory)),
     )
 
     def with_dense_prompt() -> tuple[Array, Array, Array]:
         shrunk = video.mask_downsample(inside[..., None])[..., 0]
-        dense = jnp.where(has_mask, shrunk, earlier.logits[0].clip(-_FED_BACK, _FED_BACK))
+        dense = jnp.where(has_mask, shrunk, earlier.logits[0].clip(-FED_BACK, FED_BACK))
         return sam.prompt_encoder(image, points, labels, mask=dense)
 
     tokens, valid, image = lax.cond(
@@ -184,7 +190,9 @@ def step(
 
     shows = output.object_score > 0
     pointer = video.pointer_head(mask_tokens[token])
-    pointer = jnp.where(shows & (decoded.object_score > 0), pointer, video.no_pointer)
+    pointer = jnp.where(
+        shows & (decoded.object_score > 0), widened(pointer), widened(video.no_pointer)
+    )
     memory = video.memorise(raw, logits, is_prompted, shows)
 
     output = _select(is_conditioning | is_tracked, output, earlier)

@@ -1,13 +1,13 @@
-"""Builds the tracker's parts from settings and tensors laid out as in transformers."""
+"""Builds the tracker's parts from tensors named and laid out as in transformers."""
 
 from typing import Any
 
 import numpy as np
 
-from jaxops.checkpoint._settings import Settings
 from jaxops.checkpoint._state_dict import StateDict
+from jaxops.models.sam2._config import VideoConfig
 from jaxops.models.sam2._memory import ConvNextBlock, MemoryAttention, MemoryEncoder, MemoryLayer
-from jaxops.models.sam2._state import MEMORY_REACH, POINTER_REACH
+from jaxops.models.sam2._state import MEMORY_REACH
 from jaxops.models.sam2._video import VideoParts
 from jaxops.models.sam2._weights import mlp
 from jaxops.nn._layers import Linear, Mlp, MultiHeadAttention
@@ -15,31 +15,9 @@ from jaxops.nn._layers import Linear, Mlp, MultiHeadAttention
 VIDEO_PARTS = ("memory_attention.", "memory_encoder.", "object_pointer_proj.")
 _ATTENTION_EPS, _ENCODER_EPS = 1e-5, 1e-6  # Neither is in the configuration.
 
-# Settings that transformers lets vary, but that all SAM 2 models share.
-_FIXED = {
-    "num_maskmem": MEMORY_REACH + 1,
-    "max_object_pointers_in_encoder": POINTER_REACH + 1,
-    "max_cond_frame_num": -1,
-    "sigmoid_scale_for_mem_enc": 20,
-    "sigmoid_bias_for_mem_enc": -10,
-    "multimask_output_in_sam": True,
-    "multimask_output_for_tracking": True,
-    "multimask_min_pt_num": 0,
-    "multimask_max_pt_num": 1,
-    "memory_attention_num_attention_heads": 1,
-    "memory_attention_feed_forward_hidden_act": "relu",
-    "memory_attention_rope_theta": 10_000,
-    "rope_parameters.rope_theta": 10_000,
-    "mask_downsampler_stride": 2,
-    "mask_downsampler_padding": 1,
-    "mask_downsampler_hidden_act": "gelu",
-    "memory_fuser_padding": 3,
-    "memory_fuser_hidden_act": "gelu",
-}
 
-
-def _attention(state: StateDict, settings: Settings, c: int, m: int) -> MemoryAttention:
-    hidden = settings.get("memory_attention_feed_forward_hidden_size", 2048)
+def _attention(state: StateDict, config: VideoConfig, c: int, m: int) -> MemoryAttention:
+    hidden = config.attention_mlp
 
     def projections(name: str, source: int) -> MultiHeadAttention:
         inputs = {"q": c, "k": source, "v": source, "o": c}
@@ -58,18 +36,14 @@ def _attention(state: StateDict, settings: Settings, c: int, m: int) -> MemoryAt
             mlp=Mlp((up, down), "relu"),
         )
 
-    count = settings.get("memory_attention_num_layers", 4)
     return MemoryAttention(
-        tuple(layer(f"memory_attention.layers.{i}") for i in range(count)),
+        tuple(layer(f"memory_attention.layers.{i}") for i in range(config.attention_layers)),
         state.layer_norm("memory_attention.layer_norm", c, _ATTENTION_EPS),
     )
 
 
-def _encoder(state: StateDict, settings: Settings, c: int, m: int) -> MemoryEncoder:
-    hidden, shrink = (
-        settings.get("memory_fuser_intermediate_dim", 1024),
-        "memory_encoder.mask_downsampler",
-    )
+def _encoder(state: StateDict, config: VideoConfig, c: int, m: int) -> MemoryEncoder:
+    hidden, shrink = config.fuser_mlp, "memory_encoder.mask_downsampler"
 
     def mask_layer(i: int) -> tuple:
         name, outputs = f"{shrink}.layers.{i}", 4 ** (i + 1)
@@ -85,7 +59,7 @@ def _encoder(state: StateDict, settings: Settings, c: int, m: int) -> MemoryEnco
             state.take(f"{name}.scale", c),
         )
 
-    count = settings.get("memory_fuser_num_layers", 2)
+    count = config.fuser_layers
     return MemoryEncoder(
         mask_layers=tuple(map(mask_layer, range(4))),
         mask_projection=state.pointwise(f"{shrink}.final_conv", 256, c),
@@ -95,19 +69,18 @@ def _encoder(state: StateDict, settings: Settings, c: int, m: int) -> MemoryEnco
     )
 
 
-def video_parts(state: StateDict, settings: Settings, c: int) -> VideoParts:
-    settings.require(_FIXED)
-    m = settings.get("memory_encoder_output_channels", 64)
+def video_parts(state: StateDict, config: VideoConfig, c: int) -> VideoParts:
+    m = config.width
     # SAM 2.0 has neither of these.
     zeros: Any = np.zeros((c, m), np.float32)
     occluded, pointer_age = zeros[0], Linear(zeros, zeros[0])
-    if settings.get("enable_occlusion_spatial_embedding", True):
+    if config.marks_occlusion:
         occluded = state.take("occlusion_spatial_embedding_parameter", 1, m)[0]
-    if settings.get("enable_temporal_pos_encoding_for_object_pointers", True):
+    if config.dates_pointers:
         pointer_age = state.linear("temporal_positional_encoding_projection_layer", c, m)
     return VideoParts(
-        attention=_attention(state, settings, c, m),
-        encoder=_encoder(state, settings, c, m),
+        attention=_attention(state, config, c, m),
+        encoder=_encoder(state, config, c, m),
         ages=state.take("memory_temporal_positional_encoding", MEMORY_REACH + 1, 1, 1, m)[:, 0, 0],
         occluded=occluded,
         pointer_head=mlp(state, "object_pointer_proj", [c] * 4),

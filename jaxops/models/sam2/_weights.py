@@ -3,8 +3,6 @@
 import itertools
 from typing import Any
 
-import numpy as np
-
 from jaxops.checkpoint._state_dict import StateDict
 from jaxops.models.sam2._config import Config
 from jaxops.models.sam2._decoder import Attention, MaskDecoder, TwoWayLayer, Upscale
@@ -116,7 +114,7 @@ def mask_decoder(state: StateDict, config: Config) -> MaskDecoder:
         return Upscale(kernel.transpose(0, 2, 3, 1), state.take(f"{name}.{part}.bias", outputs))
 
     tokens = {"obj_score_token": 1, "iou_token": 1, "mask_tokens": masks}
-    rows: Any = np.concatenate([state.take(f"{name}.{t}.weight", n, c) for t, n in tokens.items()])
+    rows = state.stacked({f"{name}.{token}.weight": n for token, n in tokens.items()}, c)
     iou_widths = [c, *[config.iou_width] * (config.iou_depth - 1), masks]
     return MaskDecoder(
         output_tokens=rows,
