@@ -1,43 +1,48 @@
 """Takes a source's frames through the tracker."""
 
 import argparse
-import signal
 import warnings
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxops._core.extras import require
 from jaxops.cli._segment import load_model
-from jaxops.cli._track.arguments import read_prompts
+from jaxops.cli._track.interrupts import Interrupts
 from jaxops.cli._track.journal import Journal, Result, checksum
+from jaxops.cli._track.objects import Objects, read_objects
 from jaxops.cli._track.outputs import Outputs
-from jaxops.media._frames import Decoded, open_source
-from jaxops.models import Prompt, Tracker
-from jaxops.models.sam2._checks import ENCODER_STRIDE, check_side
-from jaxops.models.sam2._pictures import to_video_model
+from jaxops.cli._track.survey import Survey, survey
+from jaxops.media._frames import Decoded, Frame, Source, open_source
+from jaxops.models import Prompt, Sam2
+from jaxops.models.sam2._checkpoint import digest
+from jaxops.models.sam2._checks import check_side
 
 
 def track(arguments: argparse.Namespace) -> None:
     """Follow objects through a video, or a folder of frames."""
-    run = _Run(arguments)
-    with closing(run.source.decode()) as frames, _stopping_on_sigterm():
+    objects = read_objects(arguments.mentions)
+    if arguments.size is not None:
+        check_side("track", arguments.size)
+    outputs, source = Outputs(arguments, objects), open_source(arguments.source)
+    with Interrupts() as interrupts, outputs.claimed():
+        with interrupts.allowed():
+            model_files = Path(arguments.model).expanduser().glob("*")
+            outputs.protect([source.path, *source.files, *objects.mask_files, *model_files])
+            run = _Run(arguments, objects, source, outputs)
+        for folder in outputs.dropped:
+            print(f"The earlier masks in {folder} will be removed when this run is complete.")
         try:
-            run.follow(frames)
+            run.follow(interrupts)
+            outputs.publish()
         except (Exception, KeyboardInterrupt) as error:
             raise run.stop(error) from error
-    run.finish()
-
-
-@contextmanager
-def _stopping_on_sigterm() -> Iterator[None]:
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
+        run.journal.discard()
+    print(f"Tracked {', '.join(objects.names)} through {run.index} frames.")
+    for path in outputs.paths:
+        print(f"Wrote {path}")
 
 
 def _describe(prompt: Prompt) -> list[Any]:
@@ -45,111 +50,112 @@ def _describe(prompt: Prompt) -> list[Any]:
     return [prompt.points, prompt.labels, prompt.box, mask]
 
 
+def _job(arguments: argparse.Namespace, objects: Objects, clip: Survey, sam: Sam2) -> dict:
+    """All that decides the masks, and so must be the same for a run to be resumed."""
+    return {
+        "source": arguments.source.resolve().name,
+        "frames": [clip.checksum, clip.length],
+        "names": objects.names,
+        "prompts": [
+            [index, name, *_describe(prompt)]
+            for index, prompts in sorted(objects.prompts.items())
+            for name, prompt in prompts.items()
+        ],
+        "weights": digest(sam),
+        **{key: getattr(arguments, key) for key in ("size", "fill_holes", "int8")},
+    }
+
+
 class _Run:
-    def __init__(self, arguments: argparse.Namespace) -> None:
-        self.arguments, (self.names, self.prompts) = arguments, read_prompts(arguments)
-        if arguments.size is not None:
-            check_side("track", arguments.size)
-        self.outputs, self.source = Outputs(arguments, self.names), open_source(arguments.source)
-        if self.source.files:
-            self._check_length(len(self.source.files))
-        job = {
-            "source": arguments.source.resolve().name,
-            "names": self.names,
-            "prompts": [
-                [index, name, *_describe(prompt)]
-                for index, prompts in sorted(self.prompts.items())
-                for name, prompt in prompts.items()
-            ],
-            **{key: getattr(arguments, key) for key in ("model", "size", "fill_holes")},
-            "int8": arguments.int8 or None,  # Equal to that of a journal without the key.
-        }
-        self.journal = Journal(self.outputs.journal, job, must_match=arguments.resume)
-        self.index, self.size = 0, tuple[int, ...]()
+    def __init__(
+        self, arguments: argparse.Namespace, objects: Objects, source: Source, outputs: Outputs
+    ) -> None:
+        self.arguments, self.objects, self.source, self.outputs = (
+            arguments,
+            objects,
+            source,
+            outputs,
+        )
+        clip = survey(source, objects, outputs.first_foreign())
+        sam = load_model(arguments)  # After the checks, since a download may be long.
+        job = _job(arguments, objects, clip, sam)
+        self.journal = Journal(outputs.journals, job, arguments.model, must_match=arguments.resume)
+        self.tracker = self.journal.restore(sam) or sam.tracker(
+            size=arguments.size, fill_holes=arguments.fill_holes, length=clip.length
+        )
+        outputs.begin(self.journal.published())
+        self.index, self.size = 0, clip.size
 
-    def _check_length(self, count: int) -> None:
-        if (last := max(self.prompts)) >= count:
-            raise ValueError(f"There is no frame {last}: {self.source.path} has {count}, from 0.")
-
-    def _checked(self, frame: Decoded) -> np.ndarray | None:
+    def _checked(self, frame: Decoded) -> Frame | None:
         """`None` for a frame to skip."""
         if isinstance(frame, Exception):
             message = self.source.damaged(self.index, frame)
-            if self.index in self.prompts:
-                raise ValueError(f"{message} Mend it, or prompt on another with --frame.")
             if not self.arguments.skip_damaged:
                 raise ValueError(f"{message} Mend it, or add --skip-damaged.")
             warnings.warn(f"{message} It is skipped.", stacklevel=1)
             return None
-        height, width = size = frame.shape[:2]
-        if not self.size:
-            for prompts in self.prompts.values():  # Now, and not after hours of tracking.
-                for prompt in prompts.values():
-                    to_video_model(prompt, size, ENCODER_STRIDE)
-            self.size = size
+        height, width = size = frame.pixels.shape[:2]
         if size != self.size:
             raise ValueError(
-                f"The size changes at {self.source.name(self.index)}, from "
-                f"{self.size[1]} x {self.size[0]} to {width} x {height}."
+                f"The size changes at {self.source.name(self.index)}: it is {width} x {height}, "
+                f"but the prompted frame is {self.size[1]} x {self.size[0]}."
             )
         return frame
 
-    def _load(self) -> Tracker:
-        sam, arguments = load_model(self.arguments), self.arguments
-        return self.journal.restore(sam) or sam.tracker(
-            size=arguments.size, fill_holes=arguments.fill_holes
-        )
-
-    def _step(self, tracker: Tracker, frame: np.ndarray) -> Result:
-        prompts = self.prompts.get(self.index)
-        found = tracker.step(frame, prompts) if prompts or tracker.names else {}
-        masks = [found.get(name, np.zeros(self.size, bool)) for name in self.names]
+    def _step(self, pixels: np.ndarray) -> Result:
+        tracker, names = self.tracker, self.objects.names
+        prompts = self.objects.prompts.get(self.index)
+        found = tracker.step(pixels, prompts) if prompts or tracker.names else {}
+        masks = [found.get(name, np.zeros(self.size, bool)) for name in names]
         scores = {name: float(out.scores[0]) for name, out in tracker.outputs.items()}
-        return Result(np.stack(masks), [round(scores.get(name, 0), 4) for name in self.names])
+        return Result(np.stack(masks), [round(scores.get(name, 0), 4) for name in names])
 
-    def follow(self, frames: Iterable[Decoded]) -> None:
+    def follow(self, interrupts: Interrupts) -> None:
         """A resumed run goes through the finished frames again, to rebuild the outputs."""
-        tracker, is_open = None, False
         bar = require("tqdm", "video").tqdm
-        with bar(total=self.source.count, unit="frame", disable=None, leave=False) as progress:
-            for frame in map(self._checked, frames):
-                tracker = tracker or self._load()  # After the checks, since a download may be long.
-                if is_finished := self.index < self.journal.resumed_at:
-                    result = self.journal.replay(frame, self.source.name(self.index))
-                else:
-                    result = None if frame is None else self._step(tracker, frame)
-                if frame is not None and result is not None:
-                    if not is_open:
-                        self.outputs.open(self.source, frame.shape[:2])
-                        is_open = True
+        with (
+            closing(self.source.decode()) as frames,
+            bar(total=self.source.count, unit="frame", disable=None, leave=False) as progress,
+        ):
+            while True:
+                with interrupts.allowed():
+                    if (decoded := next(frames, None)) is None:
+                        return
+                    frame = self._checked(decoded)
+                    pixels = None if frame is None else frame.pixels
+                    if is_finished := self.index < self.journal.resumed_at:
+                        result = self.journal.replay(pixels, self.source.name(self.index))
+                    else:
+                        result = None if pixels is None else self._step(pixels)
+                if frame and result:
                     self.outputs.add(self.source, self.index, frame, result)
                 if not is_finished:
-                    tracker.seek(self.index + 1)
-                    self.journal.add(frame, result, tracker)
+                    self.tracker.seek(self.index + 1)
+                    self.journal.add(pixels, result, self.tracker)
                 self.index += 1
                 progress.update()
 
     def stop(self, error: BaseException) -> BaseException:
         """Keeps all that is finished, and gives the error to report."""
         is_interrupt = isinstance(error, KeyboardInterrupt)
-        message = f"Interrupted at {self.source.name(self.index)}." if is_interrupt else str(error)
-        # A resumed run that has not caught up must not replace longer outputs.
+        place = self.source.name(self.index)
+        sentences = [f"Interrupted at {place}" if is_interrupt else str(error) or repr(error)]
+        # A resumed run that has not caught up must not replace its own longer outputs.
         is_ahead = self.index >= max(self.journal.resumed_at, 1)
+        publishes = is_ahead and not self.outputs.holds_back
+        failures = self.outputs.publish_partial() if publishes else []
         try:
             self.journal.commit()
-        finally:
-            self.outputs.finish(None if is_ahead else error)
+            if publishes:
+                self.journal.note_published(self.outputs.fingerprint())
+        except OSError as failure:
+            failures.append(failure)
+        sentences += map(str, failures)
+        if self.outputs.holds_back:
+            sentences.append("The earlier results stay until a run is complete")
+        elif publishes and not failures and not isinstance(error, OSError):
+            sentences.append(f"The frames before {self.index} are written")
         if is_ahead:
-            message += (
-                f" The frames before {self.index} are written; run the command again to resume."
-            )
-        return KeyboardInterrupt(message) if is_interrupt else RuntimeError(message or repr(error))
-
-    def finish(self) -> None:
-        self.outputs.finish()
-        self.journal.discard()
-        self._check_length(self.index)
-        self.outputs.warn_of_leftovers(self.index)
-        print(f"Tracked {', '.join(self.names)} through {self.index} frames.")
-        for path in self.outputs.paths:
-            print(f"Wrote {path}")
+            sentences.append("Run the command again to resume")
+        message = " ".join(f"{sentence.rstrip('.')}." for sentence in dict.fromkeys(sentences))
+        return KeyboardInterrupt(message) if is_interrupt else RuntimeError(message)
