@@ -14,7 +14,7 @@ from jaxops._core import primitives, splitting
 from jaxops._core.placement import align, with_whole_items
 from jaxops._core.plan import Composition, Declaration, Output, Plan, Preference, substitute
 from jaxops._core.selection import Implementation, default_implementation, resolve
-from jaxops._core.signature import FLOAT_NAMES, Spec, describe, match
+from jaxops._core.signature import FLOAT_NAMES, FP8, Spec, describe, match
 
 _REGISTRY: dict[str, Declaration] = {}
 
@@ -195,9 +195,6 @@ def _apply(op: Declaration, options: tuple, implementation: Implementation, *giv
         )
         return results[0] if len(results) == 1 else tuple(results)
 
-    if is_plain or op.composition is None:
-        return whole(*given)
-
     def in_parts(*values: Array | None) -> Array:
         assert op.composition
         ranks = (len(spec.axes) for spec in op.inputs.values())
@@ -212,16 +209,28 @@ def _apply(op: Declaration, options: tuple, implementation: Implementation, *giv
         ):
             return op.composition.function(*items, **dict(options))
 
-    if op.composition.beyond_kernel(**arrays, **dict(options)):
-        return in_parts(*given)
-    fused = jax.custom_jvp(whole)
-    fused.defjvp(partial(_jvp_of_moving, in_parts), symbolic_zeros=True)
-    return fused(*given)
+    function = differentiated = whole
+    if op.composition and not is_plain:
+        differentiated = in_parts
+        function = in_parts if op.composition.beyond_kernel(**arrays, **dict(options)) else whole
+    has_fp8 = any(x.dtype == FP8 for x in (*arrays.values(), *plan.outputs))
+    if function is differentiated and not has_fp8:
+        return function(*given)
+    custom = jax.custom_jvp(function)
+    custom.defjvp(partial(_jvp_of_moving, plan, differentiated), symbolic_zeros=True)
+    return custom(*given)
 
 
-def _jvp_of_moving(function: Callable, primals: tuple, tangents: tuple) -> tuple:
+def _jvp_of_moving(plan: Plan, function: Callable, primals: tuple, tangents: tuple) -> tuple:
     """Leaves out the tangents that are zero, so that no kernel works out their gradients."""
     moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero | None)]
+    # JAX gives a derivative its array's dtype, and FP8 keeps next to nothing of a gradient.
+    gives_fp8 = any(x.dtype == FP8 for x in plan.outputs) and plan.op.name != "to_fp8"
+    if gives_fp8 or any(primals[i].dtype == FP8 for i in moving):
+        raise TypeError(
+            f"{plan.op.name}: a derivative through an FP8 map or FP8 weights would be rounded to "
+            'FP8. Keep them in float32 to train: an "fp8" layer still rounds as it does with FP8.'
+        )
     return jax.jvp(
         substitute(function, primals, moving),
         [primals[i] for i in moving],

@@ -7,7 +7,7 @@ what it declares as `saved`. Derivatives of those two primitives, so all higher 
 reference.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
@@ -21,7 +21,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from jaxops._core import library, lowering
 from jaxops._core.placement import Placement, align
 from jaxops._core.plan import Plan, broadcast_plan, substitute
-from jaxops._core.signature import FP8, Shape
+from jaxops._core.signature import Shape
 
 _NONE = jax.dtypes.float0  # The type of a mask's or an integer's tangent.
 
@@ -73,7 +73,6 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, plan: Plan) -> tu
         results = bind(plan, primals)
         return results, _zeros(results)
     if plan.role == "forward":
-        _refuse_fp8(plan, {plan.names[i]: primals[i].dtype for i in wrt})
         results = bind(replace(plan, saves=bool(plan.saved)), primals)
         linear = replace(plan, role="tangent", wrt=wrt, saves=False)
         moved = bind(linear, [*primals, *results[: len(linear.kept)], *moving])
@@ -81,17 +80,6 @@ def _jvp(primals: Sequence[Array], tangents: Sequence[Any], *, plan: Plan) -> tu
         return results, moved + _zeros(results[len(moved) :])
     reference = substitute(plan.reference, primals, wrt)
     return bind(plan, primals), jax.jvp(reference, [primals[i] for i in wrt], moving)[1]
-
-
-def _refuse_fp8(plan: Plan, moving: Mapping[str, Any]) -> None:
-    """JAX gives a derivative its array's dtype, and FP8 keeps next to nothing of a gradient."""
-    takes_fp8 = any(dtype == FP8 for dtype in moving.values())
-    gives_fp8 = any(output.dtype == FP8 for output in plan.outputs)
-    if takes_fp8 or (gives_fp8 and plan.op.name != "to_fp8"):
-        raise TypeError(
-            f"{plan.op.name}: a derivative through an FP8 map or FP8 weights would be rounded to "
-            'FP8. Keep them in float32 to train: an "fp8" layer still rounds as it does with FP8.'
-        )
 
 
 def _zeros(results: Sequence[Array]) -> list:

@@ -80,10 +80,13 @@ def _is_soft(values: np.ndarray, codes: np.ndarray) -> bool:
     brightest = values.max()
     if brightest < (128 if values.itemsize == 1 else _white(values)):  # Small numbers are labels.
         return False
-    corner = codes[:-1, :-1]
-    is_filled = (corner == codes[1:, 1:]) & (corner == codes[:-1, 1:]) & (corner == codes[1:, :-1])
-    filling = len(np.unique(corner[is_filled]))
-    return len(np.unique(codes)) - filling >= max(_LEAST_SOFT_VALUES, filling)
+    corner, neighbours = codes[:-1, :-1], (codes[1:, 1:], codes[:-1, 1:], codes[1:, :-1])
+    filling = np.unique(corner[np.all([corner == other for other in neighbours], 0)])
+    # A dot or a scribble fills no area either, but it touches only the background.
+    touches = np.any([(corner != other) & (other != 0) for other in neighbours], 0)
+    return len(np.setdiff1d(corner[touches], [0, *filling])) >= max(
+        _LEAST_SOFT_VALUES, len(filling)
+    )
 
 
 def _is_painted(codes: np.ndarray) -> bool:

@@ -117,14 +117,22 @@ def _has_lost_pages(tiff: Any) -> bool:
     return any(tiff.filehandle.read(tiff.tiff.offsetsize))
 
 
+def _without_pages(page: Any, count: int) -> Iterator[Raster]:
+    """A stack of over 4 GB describes only its first page. The others follow that one's data."""
+    check_size(page.imagelength, page.imagewidth)
+    file, dtype = page.parent.filehandle, page.dtype.newbyteorder(page.parent.byteorder)
+    for index in range(count):
+        if file.seek(page.dataoffsets[0] + index * page.nbytes) + page.nbytes > file.size:
+            raise CutOffError("it is cut off")
+        yield _raster(page, file.read_array(dtype, page.size))
+
+
 def read_stack(file: BinaryIO) -> Iterator[Raster | Exception]:
     """Each page, or why it is damaged."""
     with _open(file) as tiff:
         pages, stated = _pictures(tiff), _stated_count(tiff)
-        if (series := tiff.series[0]).is_truncated:  # A stack of over 4 GB describes one page only.
-            check_size(pages[0].imagelength, pages[0].imagewidth)
-            for stored in series.asarray(out="memmap").reshape(-1, *pages[0].shaped):
-                yield _raster(pages[0], np.array(stored))
+        if tiff.series[0].is_truncated and pages[0].is_final:
+            yield from _without_pages(pages[0], stated)
             return
         for page in pages:
             try:

@@ -1,5 +1,6 @@
 """Decodes video files with PyAV."""
 
+import bisect
 import math
 import re
 from collections.abc import Generator, Iterator
@@ -46,6 +47,11 @@ def _format(container: Any) -> str:
     return container.format.name.partition(",")[0]
 
 
+def _has_timestamps(container: Any) -> bool:
+    """An AVI says only when each frame is decoded, and not when it is shown."""
+    return _format(container) != "avi"
+
+
 @dataclass
 class _Extent:
     """How far the packets of one stream reach, in seconds."""
@@ -80,42 +86,72 @@ def _is_cut_off(container: Any, stream: Any, extents: list[_Extent]) -> bool:
     return max(extent.end for extent in extents) + slack < (container.duration or 0) / 1e6
 
 
-def _in_display_order(container: Any, stream: Any) -> Iterator[Any]:
-    """PyAV's frames, with an error in the place of each that was lost."""
-    av, codec = require("av", "video"), stream.codec_context
-    codec.options = {"err_detect": "explode"}  # Or damage is painted over.
-    extents = [_Extent() for _ in container.streams]
-    lost = list[tuple[float, Exception]]()  # With their timestamps, earliest first.
-    first_key = None
-    try:
-        for packet in container.demux():
-            extents[packet.stream.index].add(packet)
-            if packet.stream.index != stream.index:
-                continue
-            stamp = -math.inf if packet.pts is None else packet.pts
-            first_key = stamp if first_key is None and packet.is_keyframe else first_key
-            try:
-                frames = packet.decode()
-            except av.FFmpegError as error:
-                # A clip that was cut without encoding it again may start with frames that refer
-                # to what was cut away. Players skip them, so they are not damage.
-                if first_key is not None and stamp >= first_key and not packet.is_discard:
-                    lost.append((stamp, ValueError(error.strerror)))
-                    lost.sort(key=lambda each: each[0])
-                continue
+class _Decoder:
+    """Gives PyAV's frames in the order of display, and an error in the place of each lost one."""
+
+    def __init__(self, codec: Any, has_timestamps: bool) -> None:
+        self._codec, self._has_timestamps = codec, has_timestamps
+        codec.options = {"err_detect": "explode"}  # Without this, damage is painted over.
+        self._lost = list[tuple[float, Exception]]()  # With their timestamps, earliest first.
+        self._first_key: float | None = None
+        self._next_by = -math.inf  # A frame that is later than this may not be the next one.
+
+    def feed(self, packet: Any) -> Iterator[Any]:
+        stamp = -math.inf if packet.pts is None else packet.pts
+        if self._first_key is None and packet.is_keyframe:
+            self._first_key = stamp
+        try:
+            frames = self._codec.decode(packet)
+        except require("av", "video").FFmpegError as error:
+            # A clip that was cut without encoding it again may start with frames that refer to
+            # what was cut away. Players skip them, so they are not damage.
+            if self._first_key is not None and stamp >= self._first_key and not packet.is_discard:
+                self.lose(stamp, error)
+        else:
             for frame in frames:
-                while lost and (frame.pts is None or lost[0][0] < frame.pts):
-                    yield lost.pop(0)[1]
-                had_error = bool(lost) and lost[0][0] == frame.pts and bool(lost.pop(0))
-                # H.264 also reports it when a whole frame releases one that was cut away. It marks
-                # the frames that are really damaged.
-                is_damaged = frame.is_corrupt or (had_error and codec.name != "h264")
-                yield ValueError("its data is damaged") if is_damaged else frame
-    except av.FFmpegError as error:
-        lost.append((math.inf, ValueError(error.strerror)))
-    if _is_cut_off(container, stream, extents):
-        raise CutOffError("it is cut off")
-    yield from (error for _, error in lost)
+                yield from self._up_to(frame)
+
+    def lose(self, stamp: float, error: Any) -> None:
+        bisect.insort(self._lost, (stamp, ValueError(error.strerror)), key=lambda each: each[0])
+
+    def _up_to(self, frame: Any) -> Iterator[Any]:
+        lost = self._lost
+        while lost and (frame.pts is None or lost[0][0] < frame.pts):
+            yield lost.pop(0)[1]
+        had_error = bool(lost) and lost[0][0] == frame.pts and bool(lost.pop(0))
+        # H.264 also reports an error when a whole frame releases one that was cut away. It marks
+        # the frames that are really damaged.
+        is_damaged = frame.is_corrupt or (had_error and self._codec.name != "h264")
+        yield ValueError("its data is damaged") if is_damaged else frame
+        if self._has_timestamps and frame.pts is not None:
+            self._next_by = frame.pts + 1.5 * (frame.duration or 0)
+
+    def finish(self, is_cut_off: bool) -> Iterator[Any]:
+        """The frames that the codec still holds. Those between them may be lost to a cut."""
+        try:
+            for frame in self._codec.decode(None):
+                if is_cut_off and (frame.pts or 0) > self._next_by:
+                    break
+                yield from self._up_to(frame)
+        except require("av", "video").FFmpegError as error:
+            self.lose(math.inf, error)
+        if is_cut_off:
+            raise CutOffError("it is cut off")
+        yield from (error for _, error in self._lost)
+
+
+def _decode(container: Any, stream: Any) -> Iterator[Any]:
+    decoder = _Decoder(stream.codec_context, _has_timestamps(container))
+    extents, ends_within_packet = [_Extent() for _ in container.streams], False
+    try:
+        for packet in filter(lambda packet: packet.size, container.demux()):
+            extents[packet.stream.index].add(packet)
+            ends_within_packet = packet.is_corrupt
+            if packet.stream.index == stream.index:
+                yield from decoder.feed(packet)
+    except require("av", "video").FFmpegError as error:
+        decoder.lose(math.inf, error)
+    yield from decoder.finish(ends_within_packet or _is_cut_off(container, stream, extents))
 
 
 def _display_matrix(frame: Any) -> np.ndarray:
@@ -151,14 +187,13 @@ class _Clock:
         rates = (stream.guessed_rate, stream.average_rate)
         rate = next((each for each in rates if each and each <= _HIGHEST_RATE), _USUAL_RATE)
         self._period, self._time_base = 1 / Fraction(rate), Fraction(stream.time_base)
-        # An AVI has one timestamp for each frame, which is in the order of decoding.
-        self._is_avi = _format(container) == "avi"
+        self._has_timestamps = _has_timestamps(container)
         self._origin: Fraction | None = None
         self._start: Fraction | None = None
 
     def time_of(self, frame: Any) -> tuple[Fraction, Fraction]:
         """The frame's start and duration. Ask for each frame in turn."""
-        stamp = frame.dts if self._is_avi else frame.pts
+        stamp = frame.pts if self._has_timestamps else frame.dts
         start = Fraction(0) if self._start is None else self._start + self._period
         if stamp is not None:
             time = stamp * self._time_base
@@ -175,7 +210,7 @@ def read_video(path: Path) -> Generator[Raster | Exception]:
     with open_video(path) as container:
         stream = container.streams.best("video")
         clock, matrix = _Clock(container, stream), None
-        for frame in _in_display_order(container, stream):
+        for frame in _decode(container, stream):
             if isinstance(frame, Exception):
                 yield frame
                 continue

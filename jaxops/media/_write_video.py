@@ -30,6 +30,8 @@ class VideoWriter:
         stream = self._container.add_stream(self._codec, rate, {"crf": "20"}, time_base=_TICK)
         codec = stream.codec_context
         codec.height, codec.width, codec.sample_aspect_ratio = height, width, timing.aspect
+        if self._codec == CODECS[".webm"]:  # PyAV cannot state an aspect there, so it is applied.
+            codec.width, codec.sample_aspect_ratio = 2 * max(round(width * timing.aspect / 2), 1), 1
         codec.pix_fmt, codec.colorspace = "yuv420p", _BT601
         codec.max_b_frames = 0  # With frames out of order, an MP4's length would be an estimate.
         return stream

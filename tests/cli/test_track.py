@@ -1,80 +1,25 @@
-import json
 import os
-import shutil
-import signal
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
-from pycocotools import mask as rle
 
-from jaxops.cli import _main, main
-from jaxops.cli._track import journal
 from jaxops.media import read_frames
-from jaxops.models import Prompt, Tracker
-from tests.media.videos import spoil, write_video
-from tests.models import clips, scenes
-
-FRAMES = clips.NOISE[:7]
-OBJECTS = "--object cat --point 50,20 --object dog --frame 2 --box 8,6,60,40"
-OUTPUTS = "--masks out --json out/m.json --overlay o.mp4"
-PROMPTS = {0: {"cat": clips.CLICK}, 2: {"dog": clips.BOX}}
-
-
-@pytest.fixture
-def track(video_checkpoint, tmp_path, monkeypatch, capsys):
-    """Runs the command in a folder that holds `frames`, and gives its status and stderr."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_main, "_cache_compilations", lambda: None)  # It is global.
-    Path("frames").mkdir()
-    for index, frame in enumerate(FRAMES):
-        Image.fromarray(frame).save(f"frames/f_{4 * index}.png")
-    Path("model").symlink_to(video_checkpoint)
-
-    def run(command):
-        try:
-            status = main(["track", *command.split(), "--model", "model"])
-        except SystemExit as exit_:
-            status = exit_.code
-        return status, capsys.readouterr().err
-
-    return run
-
-
-def expected(sam, prompts=PROMPTS, skipped=None):
-    tracker, masks = sam.tracker(), {}
-    for index, frame in enumerate(FRAMES):
-        if index != skipped:
-            tracker.seek(index)
-            masks[index] = tracker.step(frame, prompts.get(index))
-    return masks
-
-
-def assert_masks(folder, want, name):
-    assert [path.name for path in sorted(Path(folder).glob("*.png"))] == [
-        f"{index:08}.png" for index in want
-    ]
-    for index, masks in want.items():
-        with Image.open(f"{folder}/{index:08}.png") as file:
-            np.testing.assert_array_equal(file, 255 * masks.get(name, np.zeros((48, 80))))
-
-
-def assert_outputs(want):
-    for name in ("cat", "dog"):
-        assert_masks(f"out/{name}", want, name)
-    coco = json.loads(Path("out/m.json").read_text())
-    assert coco["info"] == {"jaxops_format": 1}
-    assert [image["id"] for image in coco["images"]] == list(want)
-    names = {each["id"]: each["name"] for each in coco["categories"]}
-    got = {(a["image_id"], names[a["category_id"]]): a for a in coco["annotations"]}
-    shown = {(i, name): m for i, masks in want.items() for name, m in masks.items() if m.any()}
-    assert got.keys() == shown.keys() != set()
-    for key, mask in shown.items():
-        runs = rle.encode(np.asfortranarray(mask, "uint8"))
-        assert got[key]["segmentation"] == {"size": [48, 80], "counts": runs["counts"].decode()}
-        assert got[key]["area"] == mask.sum()
-    assert np.shape(list(read_frames("o.mp4"))) == (len(want), 48, 80, 3)
+from jaxops.models import Prompt, Sam2
+from tests.cli.tracking import (
+    FRAMES,
+    OBJECTS,
+    OUTPUTS,
+    assert_masks,
+    assert_outputs,
+    contents,
+    expected,
+)
+from tests.media.scene import PALETTE
+from tests.media.videos import playback, write_video
+from tests.models import clips
 
 
 def test_named_objects_in_a_folder(track, sam):
@@ -97,95 +42,57 @@ def test_an_overlay_of_odd_size(track):
     assert np.shape(list(read_frames("o.webm"))) == (2, 46, 78, 3)
 
 
-def stop_at(monkeypatch, index, stop):
-    """Gives the frames that are tracked."""
-    step, stepped = Tracker.step, []
-
-    def stopping(tracker, *arguments):
-        stepped.append(tracker.index)
-        masks = step(tracker, *arguments)
-        if stepped.count(index) == 1 and stepped[-1] == index:
-            stop()
-        return masks
-
-    monkeypatch.setattr(Tracker, "step", stopping)
-    return stepped
-
-
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-def test_an_interrupted_run_resumes(track, sam, monkeypatch, number):
-    want = expected(sam)
-    stepped = stop_at(monkeypatch, 4, lambda: signal.raise_signal(number))
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
-    status, error = track(f"frames {OBJECTS} {OUTPUTS}")
-    signal.signal(signal.SIGINT, before)
-    assert (status, error.count("\n")) == (130, 1)
-    assert "Interrupted at frame 4 (frames/f_16.png). The frames before 4 are written" in error
-    assert_outputs({index: want[index] for index in range(4)})
-
-    assert (
-        "differs in its fill_holes"
-        in track(f"frames {OBJECTS} {OUTPUTS} --fill-holes 3 --resume")[1]
-    )
-    shutil.move("frames/f_4.png", "kept.png")
-    shutil.copy("frames/f_0.png", "frames/f_4.png")
-    assert "frame 1 (frames/f_4.png) has changed" in track(f"frames {OBJECTS} {OUTPUTS}")[1]
-    assert_outputs({index: want[index] for index in range(4)})
-    shutil.move("kept.png", "frames/f_4.png")
-
-    assert track(f"frames {OBJECTS} {OUTPUTS}") == (0, "")
-    assert stepped == [0, 1, 2, 3, 4, 4, 5, 6]
-    assert_outputs(want)
-
-
-def test_a_killed_run_resumes(track, sam, monkeypatch):
-    """What is on the disk at frame 5 is two lines ahead of the saved tracker."""
-    want, commit = expected(sam), journal.Journal.commit
-    monkeypatch.setattr(journal, "_SECONDS_AT_RISK", -1)
+@pytest.mark.parametrize(("count", "length"), [(8, 8), (15, 15), (16, None)])
+def test_a_short_clip_tells_the_model_its_length(track, monkeypatch, count, length):
+    lengths, make = [], Sam2.tracker
     monkeypatch.setattr(
-        journal.Journal, "commit", lambda self: self._latest.index <= 3 and commit(self)
+        Sam2, "tracker", lambda *a, **k: lengths.append(k["length"]) or make(*a, **k)
     )
-    stepped = stop_at(monkeypatch, 5, lambda: shutil.copytree("out", "at-the-kill"))
-    track(f"frames {OBJECTS} {OUTPUTS}")
-    shutil.rmtree("out")
-    shutil.move("at-the-kill", "out")
-    assert track(f"frames {OBJECTS} {OUTPUTS} --resume") == (0, "")
-    assert stepped[7:] == [3, 4, 5, 6]
-    assert_outputs(want)
+    write_video("in.mkv", clips.NOISE[:count])  # Its header gives no number of frames.
+    assert track("in.mkv --point 50,20 --json m.json") == (0, "")
+    assert lengths == [length]
 
 
-def test_a_journal_of_format_1_resumes(track, sam, monkeypatch):
-    """It was left by an interrupt at frame 4. Never write it again."""
-    want, stepped = expected(sam), stop_at(monkeypatch, None, None)
-    shutil.unpack_archive(
-        scenes.RECORDED / "journal_v1.tar.xz", "out/.jaxops-resume", filter="data"
-    )
-    assert track(f"frames {OBJECTS} {OUTPUTS} --resume") == (0, "")
-    assert stepped == [4, 5, 6]
-    with Image.open("out/cat/00000000.png") as first:
-        assert scenes.iou(np.asarray(first) > 0, want[0]["cat"]) > 0.99
+@pytest.mark.parametrize(("flag", "names"), [("", "1 2"), ("--object car", "car-1 car-2")])
+def test_a_mask_with_two_labels_gives_two_objects(track, sam, flag, names):
+    corner = np.indices((48, 80)).max(0) < 16
+    image = Image.fromarray((clips.BLOB + 2 * corner).astype("uint8"))
+    image.putpalette(PALETTE)
+    image.save("two.png")
+    assert track(f"frames {flag} --from-mask two.png --masks out") == (0, "")
+    assert sorted(os.listdir("out")) == names.split()
+    for name, mask in zip(names.split(), (clips.BLOB, corner), strict=True):
+        assert_masks(f"out/{name}", expected(sam, {0: {"x": Prompt(mask=mask)}}), "x")
 
 
-def test_a_mended_frame(track, sam):
-    want, file = expected(sam), Path("frames/f_12.png")
-    whole = file.read_bytes()
-    file.write_bytes(whole[:100])
-    status, error = track(f"frames {OBJECTS} {OUTPUTS}")
-    assert (status, error.count("\n")) == (1, 1)
-    assert "Cannot decode frame 3 (frames/f_12.png)" in error
-    assert_outputs({index: want[index] for index in range(3)})
-    file.write_bytes(whole)
-    assert track(f"frames {OBJECTS} {OUTPUTS}") == (0, "")
-    assert_outputs(want)
+@pytest.mark.parametrize(
+    ("mask", "message"),
+    [
+        (np.zeros((48, 80), bool), "m.png marks no object"),
+        (np.zeros((48, 80, 4), "uint8"), "m.png marks no object"),
+        (np.ones((48, 80), bool), "m.png has no background"),
+        (clips.BLOB.T, "m.png is 48 x 80 pixels, but the frames are 80 x 48"),
+        (np.arange(48 * 80, dtype="uint16").reshape(48, 80), "m.png has 3839 labels"),
+    ],
+)
+def test_a_mask_that_cannot_serve_is_named(track, mask, message):
+    Image.fromarray(mask).save("m.png")
+    status, error = track("frames --from-mask m.png --masks out")
+    assert status == 1 and message in error and not Path("out").exists()
 
 
-@pytest.mark.filterwarnings("default::UserWarning")
-def test_a_skipped_frame(track, sam):
-    spoil(write_video("in.mov", FRAMES, "png", options={}), 3)
-    assert "Cannot decode frame 3 of in.mov" in track(f"in.mov {OBJECTS} {OUTPUTS}")[1]
-    status, warning = track(f"in.mov {OBJECTS} {OUTPUTS} --skip-damaged")
-    assert status == 0 and "frame 3 of in.mov" in warning
-    assert_outputs(expected(sam, skipped=3))
+def test_a_stack_and_a_box_that_reaches_past_it(track, sam):
+    tifffile.imwrite("in.tif", FRAMES * np.uint16(16))
+    assert track("in.tif --box -0.4,6,80.01,40 --masks out") == (0, "")
+    assert_masks("out", expected(sam, {0: {"x": Prompt(box=(0, 6, 80, 40))}}), "x")
+
+
+def test_the_overlay_keeps_the_timing(track):
+    write_video("in.mkv", FRAMES[:4], times=(times := [0, 0.1, 1, 4.9]))
+    for flag, want in (("", [*times, 5]), ("--fps 2", [0, 0.5, 1, 1.5, 2])):
+        assert track(f"in.mkv --point 50,20 --overlay o.mp4 {flag}") == (0, "")
+        got, end, _ = playback("o.mp4")
+        np.testing.assert_allclose([*got, end], want, atol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -194,6 +101,7 @@ def test_a_skipped_frame(track, sam):
         ("frames --masks out", "Say where the object is"),
         ("frames --point 1,1", "Say where the result goes"),
         ("frames --point 80,1 --frame 3 --masks out", "80 wide and 48 high"),
+        ("frames --box 80,1,90,9 --masks out", "is outside the picture"),
         ("frames --point 1,1 --frame 7 --masks out", "no frame 7: frames has 7"),
         ("frames --point 1,1 --frame 1 --frame 2 --masks out", "--frame is given 2 times"),
         ("frames --point 1,1 --object a --point 2,2 --masks out", "Put --object NAME before"),
@@ -208,7 +116,7 @@ def test_a_skipped_frame(track, sam):
     ],
 )
 def test_bad_input_is_one_line_and_writes_nothing(track, command, message):
-    before = sorted(Path().rglob("*"))
+    before = contents()
     status, error = track(command)
     assert status and message in error and error.count("\n") == 1
-    assert sorted(Path().rglob("*")) == before
+    assert contents() == before

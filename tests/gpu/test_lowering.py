@@ -11,6 +11,8 @@ from jaxops import ops
 from jaxops._core import library
 from jaxops._core.library import CPU
 from jaxops.nn import WindowBlock
+from tests.conformance import every_op
+from tests.support import BATCH, export_with_symbolic_batch, pull_back
 
 
 @pytest.fixture
@@ -41,6 +43,20 @@ def lowered(function, *shapes, dtype="float32", platform="cuda", **options):
     arrays = [jax.ShapeDtypeStruct(s, "f4" if i else dtype) for i, s in enumerate(shapes)]
     traced = jax.jit(lambda *xs: function(*xs, **options)).trace(*arrays)
     return traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+@pytest.mark.parametrize("implementation", [None, "native"])
+@every_op
+def test_a_symbolic_batch(install, case, implementation):
+    def run(*xs):
+        return pull_back(case, implementation)(case.using(implementation)(*xs), *xs)
+
+    install()
+    inputs = case.inputs("bfloat16")
+    has_batch = [len(x) == BATCH for x in inputs]
+    exported = export_with_symbolic_batch(run, inputs, has_batch, platforms=["cuda"])
+    assert str(exported.out_avals[0].shape[0]) == "batch"
+    assert implementation is None or f"jaxops_{case.op}" in exported.mlir_module()
 
 
 def mlp_shapes(width):

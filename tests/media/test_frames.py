@@ -4,7 +4,7 @@ from PIL import Image
 
 from jaxops.media import read_frames
 from jaxops.media._frames import open_source
-from tests.media.videos import spoil, write_video
+from tests.media.scene import FRAMES, GREY, RGB, as_rgb, mean_error
 from tests.models.clips import NOISE
 
 
@@ -20,44 +20,31 @@ def test_a_folder_is_read_in_natural_order(tmp_path):
         read_frames(tmp_path)
 
 
-@pytest.mark.parametrize("mirrored", [False, True])
-@pytest.mark.parametrize("quarters", range(4))
-def test_a_video_is_upright(tmp_path, quarters, mirrored):
-    path = write_video(tmp_path / "a.mp4", NOISE[:3], turn=(90 * quarters, mirrored))
-    want = np.rot90(NOISE[:3], quarters, (1, 2))
-    np.testing.assert_array_equal(list(read_frames(path)), want[:, :, ::-1] if mirrored else want)
+def test_the_frames_of_a_folder_share_one_scale(tmp_path):
+    """By itself, the first would be taken for 8 bits, and be 16 times too bright."""
+    deep = np.stack([GREY * np.uint16(n) for n in (1, 16, 4)])
+    for index, frame in enumerate(deep):
+        Image.fromarray(frame).save(tmp_path / f"{index}.{'tif' if index else 'png'}")
+    np.testing.assert_array_equal(list(read_frames(tmp_path)), as_rgb(deep >> 4))
 
 
-def test_a_name_is_never_an_address(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    np.testing.assert_array_equal(
-        list(read_frames(write_video("pipe:%d.mkv", NOISE[:2]))), NOISE[:2]
-    )
+@pytest.mark.parametrize("name", ["a.webp", "a.png", "a.gif"])
+def test_an_animation_gives_its_frames_and_their_times(tmp_path, name):
+    frames, delays = as_rgb(FRAMES[:6, ..., 2]), [40, 40, 500, 40, 100, 40]
+    first, *rest = map(Image.fromarray, frames)
+    first.save(tmp_path / name, save_all=True, append_images=rest, duration=delays, lossless=True)
+    np.testing.assert_array_equal(list(read_frames(tmp_path / name)), frames)
+    timings = [frame.timing for frame in open_source(tmp_path / name).decode()]
+    assert [1000 * each.duration for each in timings] == delays
+    assert [1000 * each.start for each in timings] == [0, 40, 80, 580, 620, 720]
 
 
-def test_a_damaged_frame_keeps_its_place_among_reordered_ones(tmp_path):
-    frames = [np.roll(NOISE[0], t, 1) for t in range(12)]
-    options = {"x264-params": "bframes=2:b-adapt=0:b-pyramid=none"}
-    spoil(path := write_video(tmp_path / "a.mp4", frames, "libx264", options=options), 5)
-    assert [isinstance(x, Exception) for x in open_source(path).decode()] == [
-        t == 5 for t in range(12)
-    ]
-    with pytest.raises(ValueError, match=r"Cannot decode frame 5 of .*a\.mp4"):
-        list(read_frames(path))
-
-
-def test_cut_off_videos(tmp_path):
-    whole = write_video(tmp_path / "a.mkv", NOISE)
-    early = write_video(tmp_path / "b.mp4", NOISE, movflags="faststart")
-    late = write_video(tmp_path / "c.mp4", NOISE)
-    for path in (whole, early, late):
-        path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
-    with pytest.warns(UserWarning, match=r"may be cut off: it ends before frame \d+"):
-        assert 0 < len(list(read_frames(whole))) < len(NOISE)
-    with pytest.raises(ValueError, match=r"Cannot decode frame \d+"):
-        list(read_frames(early))
-    with pytest.raises(ValueError, match="cannot be read as a video"):
-        read_frames(late)
+@pytest.mark.parametrize("name", ["a.png", "a.webp", "a.tif", "a.jpg"])
+def test_a_picture_is_one_frame(tmp_path, name):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(RGB)).save(tmp_path / name, exif=exif, lossless=True, quality=95)
+    assert mean_error(list(read_frames(tmp_path / name)), [RGB]) < 2
 
 
 def test_nothing_to_read(tmp_path):
@@ -65,12 +52,3 @@ def test_nothing_to_read(tmp_path):
         read_frames(tmp_path)
     with pytest.raises(FileNotFoundError, match="neither a video file nor a folder"):
         read_frames(tmp_path / "absent.mp4")
-
-
-def test_metadata_that_is_not_utf8(tmp_path):
-    frames = np.random.default_rng(0).integers(256, size=(2, 8, 8, 3), dtype="u1")
-    path = write_video(tmp_path / "clip.mp4", frames)
-    data = path.read_bytes()
-    assert b"VideoHandler" in data
-    path.write_bytes(data.replace(b"VideoHandler", "VidéoHandler".encode("latin-1")))
-    np.testing.assert_array_equal(list(read_frames(path)), frames)

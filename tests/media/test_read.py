@@ -4,9 +4,11 @@ import zlib
 import numpy as np
 import pillow_heif
 import pytest
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageFile, ImageOps
 
 from jaxops.media import overlay, read_image
+from jaxops.media._picture import as_picture
+from tests.media import scene
 
 RGB = np.random.default_rng(0).integers(0, 256, (6, 9, 3), "uint8")
 GREY = RGB[..., 0]
@@ -54,11 +56,47 @@ def test_a_rotated_photo_is_upright(reread, name):
     np.testing.assert_array_equal(got > 127, np.rot90(stored, -1) > 127)
 
 
+@pytest.mark.parametrize("orientation", range(10))
+def test_every_orientation_as_a_file_and_as_pillows_image(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(RGB).save(path := tmp_path / "a.png", exif=exif)
+    with Image.open(path) as image:
+        want = ImageOps.exif_transpose(image)
+        for got in (read_image(path), as_picture(image), as_picture(want)):
+            np.testing.assert_array_equal(got, want)
+
+
+@pytest.mark.parametrize("name", ["a.jpg", "a.png", "a.webp"])
+def test_a_faulty_tag_does_not_hide_the_orientation(reread, name):
+    orientation = struct.pack("<HHII", 0x0112, 3, 1, 6)
+    unit_as_text = struct.pack("<HHI4s", 0x0128, 2, 2, b"2")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + orientation + unit_as_text + bytes(4)
+    got = reread(np.rot90(scene.RGB), name, exif=exif, quality=95)
+    assert scene.mean_error(got, scene.RGB) < 2
+    got = reread(scene.RGB, name, exif=b"Exif\0\0not a table of tags", quality=95)
+    assert scene.mean_error(got, scene.RGB) < 2
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "RGBA", "CMYK", "I;16"])
+def test_pillows_images_of_any_mode(mode):
+    np.testing.assert_array_equal(as_picture(Image.fromarray(GREY).convert(mode)), AS_GREY)
+
+
+@pytest.mark.parametrize("transfer", [16, 18], ids=["pq", "hlg"])
+def test_an_hdr_photo_is_near_its_sdr_picture(tmp_path, transfer):
+    signal = scene.as_hdr(scene.RGB, transfer)
+    colours = {"transfer_characteristics": transfer, "color_primaries": 9, "matrix_coefficients": 9}
+    photo = pillow_heif.from_bytes("RGB;16", (128, 96), signal.tobytes())
+    photo.save(tmp_path / "a.heic", quality=95, **colours)
+    assert scene.mean_error(read_image(tmp_path / "a.heic"), scene.RGB) < 12
+
+
 @pytest.mark.parametrize(
     ("image", "name"),
     [
         (GREY, "a.png"),
-        (GREY.astype("uint16") * 257, "a.png"),
+        *((GREY.astype("uint16") * factor, "a.png") for factor in (1, 4, 16, 64, 257)),
         (GREY.astype("uint16") * 257, "a.pgm"),
         ((GREY.astype("uint16") * 257).astype(">u2"), "a.tiff"),
         (GREY / np.float32(255), "a.tiff"),
@@ -70,8 +108,9 @@ def test_grey_in_every_depth(reread, image, name):
     np.testing.assert_array_equal(reread(image, name), AS_GREY)
 
 
-def test_16_bit_colour(tmp_path):
-    rows = [row.tobytes() for row in (RGB.astype("uint16") * 257).astype(">u2")]
+@pytest.mark.parametrize("factor", [1, 16, 257])
+def test_16_bit_colour(tmp_path, factor):
+    rows = [row.tobytes() for row in (RGB.astype("uint16") * factor).astype(">u2")]
     np.testing.assert_array_equal(read_image(write_png(tmp_path / "a.png", 9, 6, 16, rows)), RGB)
 
 
@@ -84,8 +123,8 @@ def test_other_colour_modes(reread):
 def test_transparency_shows_white(reread):
     rgba = np.array([[(10, 20, 30, 255), (10, 20, 30, 0), (0, 0, 0, 128)]], "uint8")
     assert reread(rgba).tolist() == [[[10, 20, 30], [255] * 3, [127] * 3]]
-    for grey in (np.array([[7, 9]], "uint8"), np.array([[7, 9]], "uint16") * 257):
-        assert reread(grey, transparency=int(grey[0, 0]))[..., 0].tolist() == [[255, 9]]
+    for grey in (np.array([[7, 200]], "uint8"), np.array([[7, 200]], "uint16") * 257):
+        assert reread(grey, transparency=int(grey[0, 0]))[..., 0].tolist() == [[255, 200]]
 
 
 def test_colour_profiles(reread):
@@ -104,12 +143,20 @@ def test_an_unclear_range_is_refused(reread):
 
 
 def test_the_size_limit_is_ours_and_comes_before_decoding(tmp_path):
-    limit = Image.MAX_IMAGE_PIXELS
     with pytest.raises(ValueError, match="20000 x 10001 pixels, over the limit of 200 megapixels"):
         read_image(write_png(tmp_path / "a.png", 20_000, 10_001, 8, []))
     with pytest.raises(ValueError, match="truncated"):
         read_image(write_png(tmp_path / "a.png", 20_000, 10_000, 8, []))
-    assert limit == Image.MAX_IMAGE_PIXELS
+
+
+def test_other_threads_keep_pillows_size_limit(reread, monkeypatch):
+    limits, load = set(), ImageFile.ImageFile.load
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 10)
+    monkeypatch.setattr(
+        ImageFile.ImageFile, "load", lambda self: limits.add(Image.MAX_IMAGE_PIXELS) or load(self)
+    )
+    np.testing.assert_array_equal(reread(RGB), RGB)
+    assert limits == {10}
 
 
 @pytest.mark.parametrize(("kept", "cause"), [(0, "known image format"), (120, "truncated")])

@@ -56,26 +56,35 @@ class ImageEncoder(nn.Module):
         return self.rope(x[0].permute(1, 2, 0).unflatten(2, (self.heads, -1)))
 
 
+def nearest_exact(fine, coarse):
+    """The coarse pixel that PyTorch copies to each fine one, in a map with channels last."""
+    indices = torch.arange(coarse).float().expand(1, 8, 2, -1)
+    indices = indices.contiguous(memory_format=torch.channels_last)
+    return functional.interpolate(indices, (2, fine), mode="nearest-exact")[0, 0, 0].long()
+
+
 def _taps(fine, coarse, side):
     """NATTEN's dilated windows on the enlarged map, as indices of the coarse one."""
     step, windows = fine // coarse, []
     for pixel in range(fine):
         members = range(pixel % step, fine, step)
         start = min(max(pixel // step - side // 2, 0), len(members) - side)
-        windows.append([(2 * f + 1) * coarse // (2 * fine) for f in members[start : start + side]])
-    return torch.tensor(windows)
+        windows.append(list(members[start : start + side]))
+    return nearest_exact(fine, coarse)[torch.tensor(windows)]
 
 
 class Naf(nn.Module):
     """For one image `[h, w, 3]` and its features `[y, x, c]`."""
 
-    def __init__(self, channels=256, heads=4, side=9):
+    def __init__(self, channels=256, heads=4, side=9, attention_heads=None):
         super().__init__()
-        self.image_encoder, self.side = ImageEncoder(channels, heads), side
+        self.image_encoder = ImageEncoder(channels, heads)
+        self.side, self.heads = side, attention_heads or heads
 
     def _at_pixels(self, image, features, size, ys, xs):
         """Pixels that have one window are attended together, so no window is gathered twice."""
         q, (h, w) = self.image_encoder(image, size), features.shape[:2]
+        q = q.flatten(2).unflatten(2, (self.heads, -1))
         k = functional.adaptive_avg_pool2d(q.flatten(2).permute(2, 0, 1)[None], (h, w))[0]
         k, v = (x.unflatten(2, (q.shape[2], -1)) for x in (k.permute(1, 2, 0), features))
         rows, row_of = _taps(size[0], h, self.side).unique(dim=0, return_inverse=True)

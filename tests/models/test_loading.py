@@ -38,6 +38,44 @@ def test_faulty_tensors_are_all_named(folder):
     ]
 
 
+@pytest.mark.parametrize(("value", "dtype"), [(np.nan, "f4"), (-np.inf, "f2"), (1e300, "f8")])
+def test_weights_that_are_not_finite_are_named(folder, value, dtype):
+    name = "mask_decoder.conv_s0.bias"
+    edit_tensors(folder, lambda tensors: tensors | {name: np.array([0, 0, value, 0], dtype)})
+    with pytest.raises(ValueError, match=rf"NaN or infinite.*: {name}\.$"):
+        Sam2.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("left_out", range(2))
+def test_a_tied_table_that_is_stored_once(folder, left_out):
+    """transformers 4.57 leaves out the first."""
+    owners = ("prompt_encoder.shared_embedding", "shared_image_embedding")
+    names = [f"{owner}.positional_embedding" for owner in owners]
+    edit_tensors(folder, lambda tensors: tensors | dict.fromkeys(names, tensors[names[0]]))
+    want = Sam2.from_pretrained(folder)
+    edit_tensors(folder, lambda tensors: {k: x for k, x in tensors.items() if k != names[left_out]})
+    assert_close(Sam2.from_pretrained(folder), want, 0)
+
+
+def test_sharded_weights(folder, small_checkpoint, tmp_path):
+    def index(file):
+        contents = json.dumps({"weight_map": {"any": file}})
+        (folder / "model.safetensors.index.json").write_text(contents)
+
+    (folder / "model.safetensors").rename(folder / "part")
+    index("part")
+    sam = Sam2.from_pretrained(folder)
+    assert_close(sam, Sam2.from_pretrained(small_checkpoint), 0)
+    sam.save_pretrained(tmp_path / "saved", base=folder)
+    assert_close(Sam2.from_pretrained(tmp_path / "saved"), sam, 0)
+    index("absent")
+    with pytest.raises(FileNotFoundError, match="has no absent"):
+        Sam2.from_pretrained(folder)
+    index("../saved/model.safetensors")
+    with pytest.raises(ValueError, match="names files beside it"):
+        Sam2.from_pretrained(folder)
+
+
 def test_a_foreign_file(folder):
     edit_tensors(folder, lambda _: {"weight": np.zeros(3)})
     with pytest.raises(ValueError, match=r"is missing; and \d+ more"):
@@ -77,11 +115,13 @@ def test_unsupported_configs(folder, change, message):
 
 
 def test_missing_files(folder):
-    (folder / "config.json").write_text("{")
-    with pytest.raises(ValueError, match=r"config\.json is not valid JSON"):
-        Sam2.from_pretrained(folder)
+    with pytest.raises(ValueError, match="`revision` is for a model on the hub"):
+        Sam2.from_pretrained(folder, revision="v2")
     (folder / "model.safetensors").unlink()
     with pytest.raises(FileNotFoundError, match=r"has no model\.safetensors"):
+        Sam2.from_pretrained(folder)
+    (folder / "config.json").write_text("{")
+    with pytest.raises(ValueError, match=r"config\.json is not valid JSON"):
         Sam2.from_pretrained(folder)
     with pytest.raises(FileNotFoundError, match="is not a folder"):
         Sam2.from_pretrained(folder / "absent")

@@ -1,4 +1,6 @@
+import sys
 from functools import partial
+from unittest.mock import Mock
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+import jaxops
 from jaxops.models import Naf, pixal3d_conditioning, project_voxels
 from tests.ops import oracles
 from tests.support import assert_close, check_sharded_model, custom_calls
@@ -53,6 +56,14 @@ def test_the_worked_projection():
     np.testing.assert_allclose(got[:, 0], [[0.875, 0.875], [0.75, 0.75]], atol=1e-6)
 
 
+@pytest.mark.parametrize("fov", [0.857, np.pi, 0, -40, 180, np.nan, np.array([40, 0.7])])
+def test_a_field_of_view_that_cannot_be_degrees(fov):
+    project = partial(project_voxels, np.zeros((2, 1, 3), int), 64, 1024)
+    with pytest.raises(ValueError, match=r"`fov` must be in degrees.*np\.degrees"):
+        project(fov=fov)
+    assert np.isnan(jax.jit(project)(fov=fov)[-1]).all()
+
+
 def test_the_conditioning_is_both_samples(naf):
     voxels = RNG.integers(8, size=(2, 30, 3))
     uv = np.asarray(project_voxels(voxels, 8, 20))
@@ -75,7 +86,7 @@ def test_a_sharded_batch(naf):
     check_sharded_model(run, IMAGE, FEATURES, RNG.integers(8, size=(2, 5, 3)))
 
 
-def test_format_1_is_the_official_layout_with_metadata(naf, tmp_path):
+def test_a_file_is_the_official_layout_with_metadata(naf, tmp_path):
     naf.save(tmp_path / "saved")
     loaded = Naf.from_pretrained(tmp_path / "saved")
     assert jax.tree.structure(loaded) == jax.tree.structure(naf)
@@ -97,6 +108,31 @@ def test_format_1_is_the_official_layout_with_metadata(naf, tmp_path):
     assert_close(loaded, naf, 0)
 
 
+def test_an_official_file_takes_options_which_a_saved_one_keeps(naf, tmp_path):
+    naf.save(tmp_path / "official")
+    save_file(load_file(tmp_path / "official"), tmp_path / "official")
+    loaded = Naf.from_pretrained(tmp_path / "official", kernel_size=3, heads=1)
+    assert not np.allclose(loaded.upsample(IMAGE, FEATURES, 10), naf.upsample(IMAGE, FEATURES, 10))
+    loaded.save(tmp_path / "saved")
+    jaxops.save(tmp_path / "tree", loaded)
+    for again in (Naf.from_pretrained(tmp_path / "saved"), jaxops.load(tmp_path / "tree")):
+        assert (again.kernel_size, again.heads) == (3, 1)
+    for options, message in [({"heads": 3}, "heads"), ({"kernel_size": 4}, "must be odd")]:
+        with pytest.raises(ValueError, match=message):
+            Naf.from_pretrained(tmp_path / "official", **options)
+
+
+@pytest.mark.parametrize(("version", "is_read"), [("2.6.0", 0), ("2.9.1+cpu", 0), ("2.10.0", 1)])
+def test_a_pickle_needs_a_torch_that_reads_it_safely(tmp_path, monkeypatch, version, is_read):
+    torch = Mock(__version__=version, load=Mock(return_value={}))
+    monkeypatch.setitem(sys.modules, "torch", torch)
+    (tmp_path / "a.pth").write_bytes(b"PK\x03\x04")
+    message = "is not NAF" if is_read else r"Upgrade to torch 2\.10"
+    with pytest.raises((ImportError, ValueError), match=message):
+        Naf.from_pretrained(tmp_path / "a.pth")
+    assert torch.load.call_count == is_read
+
+
 def test_faulty_files(naf, tmp_path):
     naf.save(path := tmp_path / "naf")
     tensors, whole = load_file(path), path.read_bytes()
@@ -106,7 +142,9 @@ def test_faulty_files(naf, tmp_path):
     for contents, metadata, message in [
         (fewer, None, r"sem_encoder\.1\.norm1\.bias is missing"),
         ({"weight": np.zeros(3)}, None, "is not NAF"),
-        (tensors, {"jaxops_format": "2"}, "format version '2'"),
+        (tensors, {"jaxops_format": "3"}, "format version '3'"),
+        (tensors, {"jaxops_format": "2", "kernel_size": "3", "border": "zero"}, "no `heads`"),
+        (tensors | {"image_encoder.rope.periods": np.float32([1, np.nan])}, None, "NaN.*periods"),
         (tensors, {"jaxops_format": "1", "kernel_size": "4", "border": "zero"}, "must be odd"),
     ]:
         save_file(contents, path, metadata)

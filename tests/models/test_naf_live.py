@@ -7,6 +7,7 @@ import pytest
 import skimage.data
 
 from jaxops.models import Dinov2, Naf
+from jaxops.ops._neighborhood import axis_taps
 from tests.support import assert_close, relative_error
 
 pytestmark = pytest.mark.oracle
@@ -29,7 +30,12 @@ def pair(torch, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("image", "coarse", "size"),
-    [((72, 80), (9, 10), (72, 80)), ((61, 47), (10, 11), (25, 30)), ((150, 70), (9, 9), (27, 20))],
+    [
+        ((72, 80), (9, 10), (72, 80)),
+        ((61, 47), (10, 11), (25, 30)),
+        ((150, 70), (9, 9), (27, 20)),
+        ((37, 37), (12, 12), (37, 37)),
+    ],
 )
 def test_naf(torch, pair, image, coarse, size):
     (model, naf), rng = pair, np.random.default_rng(0)
@@ -44,6 +50,28 @@ def test_naf(torch, pair, image, coarse, size):
     print(f"NAF from {coarse} to {size}: error {error:.1e}")
     assert error <= 1e-4
     assert_close(naf.sample(image, features, uv, size), sampled.numpy(), 1e-4)
+
+
+def test_another_window_and_fewer_heads(torch, tmp_path):
+    model = importlib.import_module("tests.models.naf_peer").random_model(64, 4, 7, 2)
+    torch.save(model.state_dict(), tmp_path / "naf.pth")
+    naf, rng = (
+        Naf.from_pretrained(tmp_path / "naf.pth", kernel_size=7, heads=2),
+        np.random.default_rng(0),
+    )
+    image, features = rng.random((30, 30, 3), "f4"), rng.standard_normal((8, 9, 6), "f4")
+    want = model.upsample(torch.tensor(image), torch.tensor(features), (30, 30))
+    assert_close(naf.upsample(image, features, 30), want.numpy(), 1e-4)
+
+
+def test_the_taps_are_pytorchs_at_every_ratio():
+    nearest_exact = importlib.import_module("tests.models.naf_peer").nearest_exact
+    for coarse in range(1, 65):
+        for fine in range(coarse, 300):
+            assert (
+                axis_taps(fine, coarse, 1, True)[:, 0].tolist()
+                == nearest_exact(fine, coarse).tolist()
+            )
 
 
 def test_a_pth_file_runs_no_code(torch, tmp_path):

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
+from PIL import Image
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
@@ -189,6 +190,32 @@ def test_mask_prompts(sam):
     assert_close(again.logits, sam.decode(encoded.features, mask=full.logits[0]).logits)
 
 
+def test_earlier_logits_are_clamped_as_in_the_original(sam):
+    encoded, logits = sam.encode_image(PICTURE), np.linspace(-61, 61, 256).reshape(16, 16)
+    clamped, raw = (sam.decode(encoded.features, mask=x) for x in (logits.clip(-32, 32), logits))
+    assert_close(sam.segment(encoded, mask=logits).logits, clamped.logits)
+    assert not np.allclose(clamped.logits, raw.logits, atol=1e-4)
+
+
+def test_a_detectors_boxes_are_clipped(sam):
+    loose = [(-0.4, 3, 20, 9), (8, -5, 50.01, 31), (-np.inf, 0, 1e9, 30)]
+    tight = [(0, 3, 20, 9), (8, 0, 50, 30), (0, 0, 50, 30)]
+    got, want = (
+        [each.logits for each in sam.segment_objects(PICTURE, [Prompt(box=box) for box in boxes])]
+        for boxes in (loose, tight)
+    )
+    assert_close(got, want, 0)
+
+
+def test_pillows_image_is_as_upright_as_its_file(sam, tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(PICTURE)).save(tmp_path / "a.png", exif=exif)
+    with Image.open(tmp_path / "a.png") as image:
+        got, want = (sam.segment(x, [(45, 3)]).masks for x in (image, PICTURE))
+    np.testing.assert_array_equal(got, want)
+
+
 def test_further_clicks_and_pictures_compile_nothing(sam, caplog):
     sam.segment(PICTURE, [(1, 1)])
     with jax.log_compiles():
@@ -220,7 +247,9 @@ def test_masks_are_resized_bilinearly(size):
         ({"points": (1, 2)}, r"`points` must be a list of \(x, y\), got shape \(2,\)"),
         ({"points": [(1, 2), (3,)]}, "`points` must be"),
         ({"box": (9, 0, 3, 5)}, "x0 < x1"),
-        ({"box": (0, 0, 3, 31)}, "50 wide and 30 high"),
+        ({"box": (0, 0, np.nan, 5)}, "x0 < x1"),
+        ({"box": (0, 30, 3, 31)}, "50 wide and 30 high"),
+        ({"box": (-9, 0, -1, 5)}, "is outside the picture"),
         ({"mask": np.ones((3, 3), bool)}, r"\(30, 50\) .* got bool of shape \(3, 3\)"),
     ],
 )

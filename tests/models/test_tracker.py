@@ -1,3 +1,4 @@
+import hashlib
 import json
 import shutil
 from functools import partial
@@ -9,6 +10,7 @@ import pytest
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
+import jaxops
 from jaxops.models import Prompt, Sam2
 from jaxops.models.sam2 import _pictures, _tracker, _video
 from tests.models import clips, scenes
@@ -141,10 +143,40 @@ def test_a_file_of_format_1_opens(sam):
     assert_as_recorded(play(tracker, steps(20)), "click", slice(20, None))
 
 
+def test_format_2_holds_the_digest_of_the_checkpoints_tensors(sam, video_checkpoint, tmp_path):
+    """As docs/tracking.md defines it. No name in jaxops' own code has a part in it."""
+    tensors, total = load_file(video_checkpoint / "model.safetensors"), hashlib.sha256()
+    for name in sorted(tensors.keys() - {"no_memory_positional_encoding"}):
+        total.update(f"{name}:{','.join(map(str, tensors[name].shape))}\n".encode())
+        total.update(tensors[name].astype("<f4").tobytes())
+    sam.tracker().save(tmp_path / "t")
+    with safe_open(tmp_path / "t", "numpy") as file:
+        assert file.metadata()["jaxops_format"] == "2"
+        assert file.metadata()["weights"] == total.hexdigest()
+
+
+def test_a_file_opens_only_with_the_very_same_weights(sam, video_checkpoint, tmp_path):
+    tracker = sam.tracker()
+    tracker.step(NOISE[0], {"a": CLICK})
+    tracker.save(path := tmp_path / "t")
+    jaxops.save(tmp_path / "model", sam)
+    for same in (
+        jaxops.load(tmp_path / "model"),
+        Sam2.from_pretrained(video_checkpoint, int8=True),
+    ):
+        assert same.load_tracker(path).names == ["a"]
+    leaves, tree = jax.tree.flatten(jax.device_get(sam))
+    for index, leaf in enumerate(leaves):
+        changed = leaf.copy()
+        changed.flat[-1] += 1e-3
+        with pytest.raises(ValueError, match="saved with another model"):
+            tree.unflatten([*leaves[:index], changed, *leaves[index + 1 :]]).load_tracker(path)
+
+
 @pytest.mark.parametrize(
     ("tensors", "metadata", "message"),
     [
-        ({}, {"jaxops_format": "2"}, "format version '2'"),
+        ({}, {"jaxops_format": "3"}, "format version '3'"),
         ({}, {"tracker": "{"}, "is damaged"),
         ({}, {"tracker": "{}"}, "has no 'size'"),
         ({"model": np.zeros(128, "f4")}, {}, "another model"),

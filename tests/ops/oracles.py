@@ -231,7 +231,8 @@ def neighborhood_upsample(q, k, v, kernel_size, border="shift"):
     """Enlarges the keys and values to the fine map, with zeros around it, and attends there."""
     sides = list(zip(q.shape[-4:-2], k.shape[-4:-2], strict=True))
     for axis, (fine, coarse) in zip((-4, -3), sides, strict=True):
-        nearest = (2 * np.arange(fine) + 1) * coarse // (2 * fine)
+        centres = np.arange(fine, dtype="f4") + 0.5  # PyTorch's `nearest-exact` works in f32.
+        nearest = (centres * (np.float32(coarse) / np.float32(fine))).astype(int)
         k, v = (
             np.concatenate([x.take(nearest, axis), 0 * x.take([0], axis)], axis) for x in (k, v)
         )

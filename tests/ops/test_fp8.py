@@ -138,6 +138,16 @@ def test_gradients_pass_straight_through_the_roundings():
     assert_close(got, want)
 
 
+@both
+@pytest.mark.parametrize("case", LAYERS[3:], ids=str)
+def test_no_derivative_is_rounded_to_fp8(case, implementation):
+    inputs = inputs_of(case, FP8)
+    with pytest.raises(TypeError, match=r"rounded to FP8\. Keep them in float32"):
+        jax.grad(lambda *xs: case.using(implementation)(*xs).astype("f4").sum())(*inputs)
+    with pytest.raises(TypeError, match="rounded to FP8"):
+        jax.jvp(case.using(implementation), inputs, inputs)
+
+
 @pytest.mark.kernel
 @pytest.mark.parametrize("gain", [1, 8])  # The second takes scores and maps past their clamps.
 def test_the_backward_kernel_passes_through_them_too(gain):

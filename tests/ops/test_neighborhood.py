@@ -31,6 +31,7 @@ CASES = [
     case("cells", (24, 32), (4, 2), (1, 64, 136), 3, "zero"),
     case("uneven", (25, 20), (10, 9), (2, 12, 7), 9),
     case("equal-sizes", (17, 9), (17, 9), (1, 72, 8), 15, "zero"),
+    case("ties", (37, 41), (12, 2), (1, 4, 4), 3, "zero"),
     case("no-width", (3, 2), (1, 1), (2, 0, 3), 1, batch=(2,)),
     case("small", (6, 7), (3, 4), (2, 3, 5), 3, "zero", 5, batch=(8,)),
     case("cells", (36, 20), (6, 5), (2, 32, 72), 5, points=150),
@@ -46,6 +47,11 @@ def test_the_worked_taps():
         [2, 3, 3, 4, 5, 6, 7, 7, 8],
         [3, 4, 5, 5, 6, 7, 8, 9, 9],
     ]
+
+
+def test_a_tie_falls_as_in_pytorch():
+    """Pixel 18 of 37 is centred on the edge of coarse pixel 6 of 12, but short of it in f32."""
+    assert axis_taps(37, 12, 1, True)[17:20, 0].tolist() == [5, 5, 6]
 
 
 @both
