@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Literal
 
+from jaxops._core.placement import varying_alike
 from jaxops._core.symbolic import is_known, typical
 
 _FEW_TERMS = 16  # Up to this many are simply added one after another.
@@ -101,5 +102,6 @@ def _product(a: Array, b: Array, dimension_numbers: Any) -> Array:
 
 def _transposed_product(a: Array, b: Array) -> Array:
     """`a.T @ b`, as a weight's gradient: that kernel shares out a long sum among the threads."""
-    weight = jnp.zeros((a.shape[1], b.shape[1]), a.dtype)
+    # Under `shard_map`, the gradient of a weight that all devices share would be summed over them.
+    a, weight, b = varying_alike([a, jnp.zeros((a.shape[1], b.shape[1]), a.dtype), b])
     return jax.vjp(partial(_linear, a), weight)[1](b)[0]

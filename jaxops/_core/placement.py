@@ -57,19 +57,27 @@ def align(operands: Sequence[Array], rank: int) -> list[Array]:
     These casts are ordinary JAX operations, so their transposes bring each gradient back to its
     argument's placement; under `shard_map`, that is what sums a weight's gradient over devices.
     """
-    avals = [jax.typeof(x) for x in operands]
-    placement = Placement(avals, rank)
-    varying = frozenset().union(*(aval.mat.varying for aval in avals))
-    aligned = []
-    for x, aval in zip(operands, avals, strict=True):
-        if tuple(aval.sharding.spec) != tuple(placement.spec(x.shape)):
-            x = jax.reshard(x, placement.sharding(x.shape))
-        if missing := varying - aval.mat.varying:
-            is_half = x.dtype in (jnp.float16, jnp.bfloat16)  # The sum is to be in f32.
-            wide = x.astype(jnp.float32) if is_half else x
-            x = lax.pcast(wide, tuple(sorted(missing, key=str)), to="varying").astype(x.dtype)
-        aligned.append(x)
-    return aligned
+    placement = Placement([jax.typeof(x) for x in operands], rank)
+
+    def placed(x: Array) -> Array:
+        is_placed = tuple(jax.typeof(x).sharding.spec) == tuple(placement.spec(x.shape))
+        return x if is_placed else jax.reshard(x, placement.sharding(x.shape))
+
+    return varying_alike([placed(x) for x in operands])
+
+
+def varying_alike(tree: Tree) -> Tree:
+    """Under `shard_map`, makes every array vary along the mesh axes that any of them does."""
+    varying = frozenset().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves(tree)))
+
+    def cast(x: Array) -> Array:
+        if not (missing := varying - jax.typeof(x).mat.varying):
+            return x
+        is_half = x.dtype in (jnp.float16, jnp.bfloat16)  # Its gradient is to be summed in f32.
+        wide = x.astype(jnp.float32) if is_half else x
+        return lax.pcast(wide, tuple(sorted(missing, key=str)), to="varying").astype(x.dtype)
+
+    return jax.tree.map(cast, tree)
 
 
 def with_whole_items(x: Array, rank: int) -> Array:

@@ -173,6 +173,16 @@ def test_sharded_weights(subject, mode):
                 assert got.sharding.spec == weight.sharding.spec
 
 
+def test_a_gradient_traces_under_shard_map(subject):
+    """Types there say which arrays differ between the devices, and must agree."""
+    call, model, arrays, _ = subject
+    with jax.set_mesh(make_mesh("explicit", (2,))):
+        specs = (jax.P(), *[jax.P("d")] * len(arrays))
+        manual = jax.shard_map(call, in_specs=specs, out_specs=jax.P("d"))
+        (got,) = jax.eval_shape(gradient_of(manual, 1), model, *jax.device_put(arrays, jax.P("d")))
+    assert [x.shape for x in jax.tree.leaves(got)] == [x.shape for x in jax.tree.leaves(model)]
+
+
 @pytest.mark.parametrize("implementation", [None, "reference"])
 def test_sharded_weights_in_an_eager_call_with_no_mesh_set(implementation):
     block, x = jax.jit(window(shift=1))(), np.ones((2, 5, 6, 8), "f4").cumsum(-1)

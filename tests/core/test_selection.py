@@ -81,14 +81,15 @@ def test_a_tpu_takes_the_reference_and_native_raises():
 
 
 def test_import_needs_no_extra_and_their_absence_names_them():
-    absent = ["PIL", "huggingface_hub", "safetensors", "skimage", "torch", "transformers"]
+    absent = ["PIL", "av", "filelock", "huggingface_hub", "imagecodecs", "safetensors", "skimage"]
+    absent += ["tifffile", "torch", "transformers"]
     code = f"""
 import sys
 sys.modules.update(dict.fromkeys({absent}))
 import jaxops
 for use in (jaxops.models.Sam2.from_pretrained, jaxops.media.read_image):
     try:
-        use("some/thing")
+        use("tests/conftest.py" if use is jaxops.media.read_image else "some/thing")
     except ImportError as error:
         print(error)
 """

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxops._core.broadcast import added, widened
-from jaxops._core.placement import gathered
+from jaxops._core.placement import gathered, varying_alike
 from jaxops._core.pytree import pytree
 from jaxops.models.sam2._decoder import MaskDecoder
 from jaxops.models.sam2._memory import (
@@ -131,7 +131,7 @@ def _choose(decoder: MaskDecoder, every: Sam2Masks, is_ambiguous: Array) -> tupl
 def _as_output(inside: Array) -> Sam2Masks:
     h, w = inside.shape
     logits = jax.image.resize(_to_logits(inside), (h // 4, w // 4), "bilinear", antialias=True)
-    return Sam2Masks(logits[None], jnp.ones(1, jnp.float32), _to_logits(inside.max()))
+    return varying_alike(Sam2Masks(logits[None], jnp.ones(1, "f4"), _to_logits(inside.max())))
 
 
 @jax.jit
@@ -145,12 +145,14 @@ def step(
     length: Array,
 ) -> tuple[TrackState, Sam2Masks]:
     """`Sam2.track`, on checked arguments. Every choice is traced, so it compiles once."""
-    sam = gathered(sam)
-    video, raw = parts_of(sam), features.coarse
-    size = (16 * raw.shape[0], 16 * raw.shape[1])
+    size = (16 * features.coarse.shape[0], 16 * features.coarse.shape[1])
     mask = prompt.get("mask", jnp.full(size, -1, jnp.int8))
+    # The branches below must have one type.
+    sam, state, features, mask, (points, labels), index, direction, length = varying_alike(
+        (gathered(sam), state, features, mask, _clicks(prompt), index, direction, length)
+    )
+    video, raw = parts_of(sam), features.coarse
     inside, has_mask = (mask > 0).astype(jnp.float32), (mask >= 0).any()
-    points, labels = _clicks(prompt)
     labels = jnp.where(has_mask, PADDING, labels)
     clicks = (labels >= 0).sum()
     is_prompted = has_mask | (clicks > 0)
