@@ -2,9 +2,7 @@
 
 import bisect
 import math
-import re
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 from typing import Any
@@ -13,12 +11,10 @@ import numpy as np
 
 from jaxops._core.extras import require
 from jaxops.media import _hdr
+from jaxops.media._containers import USUAL_RATE, Extent, has_timestamps, is_cut_off
 from jaxops.media._raster import CutOffError, Raster, Timing, check_size
 
-_SLACK = 3  # By how many frames a whole video may fall short of its stated duration.
-_USUAL_RATE, _HIGHEST_RATE = 25, 480  # A stream that states more is giving its clock's rate.
-_STATE_THEIR_DURATION = {"flv", "matroska", "mov", "mxf"}  # For others, FFmpeg estimates one.
-_UNKNOWN_AVI_LENGTH = 2**30  # What FFmpeg writes where it cannot go back to the header.
+_HIGHEST_RATE = 480  # A stream that states more is giving its clock's rate.
 
 
 def open_video(path: Path) -> Any:
@@ -43,54 +39,11 @@ def open_video(path: Path) -> Any:
     return container
 
 
-def _format(container: Any) -> str:
-    return container.format.name.partition(",")[0]
-
-
-def _has_timestamps(container: Any) -> bool:
-    """An AVI says only when each frame is decoded, and not when it is shown."""
-    return _format(container) != "avi"
-
-
-@dataclass
-class _Extent:
-    """How far the packets of one stream reach, in seconds."""
-
-    first: float = math.inf
-    end: float = -math.inf
-    count: int = 0
-
-    def add(self, packet: Any) -> None:
-        if (stamp := packet.dts if packet.pts is None else packet.pts) is not None:
-            self.first = min(self.first, float(stamp * packet.time_base))
-            self.end = max(self.end, float((stamp + (packet.duration or 0)) * packet.time_base))
-            self.count += 1
-
-
-def _is_cut_off(container: Any, stream: Any, extents: list[_Extent]) -> bool:
-    name, own = _format(container), extents[stream.index]
-    # For these two, FFmpeg compares the file's size with the one that its header states. It then
-    # shortens an AVI's duration, whose unit is a frame, and leaves out a WMV's.
-    if name == "avi":
-        return (stream.duration or math.inf) < stream.frames < _UNKNOWN_AVI_LENGTH
-    if name == "asf":
-        return container.duration is None
-    if name not in _STATE_THEIR_DURATION or not own.count:
-        return False
-    slack = _SLACK * max((own.end - own.first) / own.count, 1 / _USUAL_RATE)
-    if stream.duration:
-        return own.end + slack < stream.duration * stream.time_base
-    if clock := re.fullmatch(r"(\d+):(\d+):(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
-        return own.end + slack < 3600 * int(clock[1]) + 60 * int(clock[2]) + float(clock[3])
-    # The container's own duration may be that of its sound.
-    return max(extent.end for extent in extents) + slack < (container.duration or 0) / 1e6
-
-
 class _Decoder:
     """Gives PyAV's frames in the order of display, and an error in the place of each lost one."""
 
-    def __init__(self, codec: Any, has_timestamps: bool) -> None:
-        self._codec, self._has_timestamps = codec, has_timestamps
+    def __init__(self, codec: Any, trusts_timestamps: bool) -> None:
+        self._codec, self._has_timestamps = codec, trusts_timestamps
         codec.options = {"err_detect": "explode"}  # Without this, damage is painted over.
         self._lost = list[tuple[float, Exception]]()  # With their timestamps, earliest first.
         self._first_key: float | None = None
@@ -126,23 +79,23 @@ class _Decoder:
         if self._has_timestamps and frame.pts is not None:
             self._next_by = frame.pts + 1.5 * (frame.duration or 0)
 
-    def finish(self, is_cut_off: bool) -> Iterator[Any]:
+    def finish(self, was_cut: bool) -> Iterator[Any]:
         """The frames that the codec still holds. Those between them may be lost to a cut."""
         try:
             for frame in self._codec.decode(None):
-                if is_cut_off and (frame.pts or 0) > self._next_by:
+                if was_cut and (frame.pts or 0) > self._next_by:
                     break
                 yield from self._up_to(frame)
         except require("av", "video").FFmpegError as error:
             self.lose(math.inf, error)
-        if is_cut_off:
+        if was_cut:
             raise CutOffError("it is cut off")
         yield from (error for _, error in self._lost)
 
 
-def _decode(container: Any, stream: Any) -> Iterator[Any]:
-    decoder = _Decoder(stream.codec_context, _has_timestamps(container))
-    extents, ends_within_packet = [_Extent() for _ in container.streams], False
+def _decode(path: Path, container: Any, stream: Any) -> Iterator[Any]:
+    decoder = _Decoder(stream.codec_context, has_timestamps(container))
+    extents, ends_within_packet = [Extent() for _ in container.streams], False
     try:
         for packet in filter(lambda packet: packet.size, container.demux()):
             extents[packet.stream.index].add(packet)
@@ -151,7 +104,7 @@ def _decode(container: Any, stream: Any) -> Iterator[Any]:
                 yield from decoder.feed(packet)
     except require("av", "video").FFmpegError as error:
         decoder.lose(math.inf, error)
-    yield from decoder.finish(ends_within_packet or _is_cut_off(container, stream, extents))
+    yield from decoder.finish(ends_within_packet or is_cut_off(path, container, stream, extents))
 
 
 def _display_matrix(frame: Any) -> np.ndarray:
@@ -185,14 +138,20 @@ class _Clock:
 
     def __init__(self, container: Any, stream: Any) -> None:
         rates = (stream.guessed_rate, stream.average_rate)
-        rate = next((each for each in rates if each and each <= _HIGHEST_RATE), _USUAL_RATE)
+        rate = next((each for each in rates if each and each <= _HIGHEST_RATE), USUAL_RATE)
         self._period, self._time_base = 1 / Fraction(rate), Fraction(stream.time_base)
-        self._has_timestamps = _has_timestamps(container)
+        self._has_timestamps = has_timestamps(container)
         self._origin: Fraction | None = None
         self._start: Fraction | None = None
+        self._latest = -math.inf
 
     def time_of(self, frame: Any) -> tuple[Fraction, Fraction]:
         """The frame's start and duration. Ask for each frame in turn."""
+        if self._has_timestamps and frame.pts is not None:
+            # A file that was copied from an AVI gives the times of decoding as those of display.
+            if frame.pts < self._latest:
+                self._has_timestamps, self._origin = False, None
+            self._latest = frame.pts
         stamp = frame.pts if self._has_timestamps else frame.dts
         start = Fraction(0) if self._start is None else self._start + self._period
         if stamp is not None:
@@ -210,7 +169,7 @@ def read_video(path: Path) -> Generator[Raster | Exception]:
     with open_video(path) as container:
         stream = container.streams.best("video")
         clock, matrix = _Clock(container, stream), None
-        for frame in _decode(container, stream):
+        for frame in _decode(path, container, stream):
             if isinstance(frame, Exception):
                 yield frame
                 continue

@@ -1,4 +1,5 @@
 from fractions import Fraction
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -63,7 +64,7 @@ def test_metadata_that_is_not_utf8(tmp_path):
 def test_a_clip_that_was_cut_without_encoding(tmp_path, codec, options, suffix):
     """Its first packets refer to frames that are gone."""
     whole = write_video(tmp_path / "whole.mp4", FRAMES, codec, options=options)
-    part = videos.cut_at_second_key_frame(whole, tmp_path / f"part{suffix}")
+    part = videos.copy_packets(whole, tmp_path / f"part{suffix}", from_key_frame=2)
     np.testing.assert_array_equal(list(read_frames(part)), list(read_frames(whole))[10:])
 
 
@@ -164,3 +165,17 @@ def test_a_whole_file_is_told_from_one_that_is_cut_off(tmp_path, name):
 def test_a_file_that_has_lost_its_index(tmp_path):
     with pytest.raises(ValueError, match="cannot be read as a video"):
         read_frames(videos.cut_off(write_video(tmp_path / "a.mp4", NOISE)))
+
+
+def test_a_wmv_that_was_streamed_is_whole(tmp_path):
+    source = write_video(tmp_path / "a.wmv", NOISE, "wmv2", options={})
+    with (path := tmp_path / "b.wmv").open("wb") as file:
+        videos.copy_packets(source, SimpleNamespace(write=file.write), "asf")
+    assert len(list(read_frames(path))) == len(NOISE)
+
+
+def test_a_copy_of_a_video_that_came_out_of_an_avi(tmp_path):
+    """Its frames have one another's timestamps."""
+    source = write_video(tmp_path / "a.avi", FRAMES, "libx264", options={})
+    videos.copy_packets(source, tmp_path / "b.mp4")
+    assert copy_of(tmp_path / "b.mp4", tmp_path / "copy.mp4")[1] == pytest.approx(4, abs=0.35)

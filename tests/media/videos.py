@@ -38,13 +38,13 @@ def write_video(
     return path
 
 
-def cut_at_second_key_frame(source, path):
-    """Copies the rest of the packets, as a lossless cutter does."""
-    with av.open(source) as whole, av.open(path, "w") as part:
+def copy_packets(source, path, container=None, from_key_frame=1):
+    """Copies a video without encoding it again, as a lossless cutter does."""
+    with av.open(source) as whole, av.open(path, "w", container) as part:
         stream, keys = part.add_stream_from_template(whole.streams.video[0]), 0
         for packet in whole.demux():
             keys += packet.is_keyframe
-            if packet.size and keys >= 2:
+            if packet.size and keys >= from_key_frame:
                 packet.stream = stream
                 part.mux(packet)
     return path

@@ -20,12 +20,11 @@ from jaxops.cli._track.mask_folder import MaskFolder, mask_name, stamped_masks
 from jaxops.cli._track.objects import Objects
 from jaxops.media import overlay
 from jaxops.media._coco import CocoWriter
+from jaxops.media._containers import USUAL_RATE
 from jaxops.media._frames import Frame, Source
 from jaxops.media._raster import Timing
 from jaxops.media._write import check_destination, check_distinct
 from jaxops.media._write_video import CODECS, VideoWriter
-
-_RATE = Fraction(25)  # For a folder or a stack, which have none.
 
 
 def _check_folder(folder: Path) -> None:
@@ -197,7 +196,7 @@ class Outputs:
         self.holds_back = bool(self._results()) and not is_own
 
     def _timing(self, index: int, frame: Frame) -> Timing:
-        period = 1 / (self._arguments.fps or _RATE)
+        period = 1 / (self._arguments.fps or Fraction(USUAL_RATE))
         if frame.timing is None:
             return Timing(index * period, period)
         if self._arguments.fps:
