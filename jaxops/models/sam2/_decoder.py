@@ -78,10 +78,9 @@ class MaskDecoder:
     ) -> tuple[Sam2Masks, Array]:
         """Every mask and its token: the single one, then the candidates for an ambiguous prompt."""
         h, w, _ = image.shape
-        # Under `vmap`, objects share the picture's maps, and pictures may share the tokens.
         initial = jnp.concatenate([widened(self.output_tokens), prompts])
-        image = broadcast_against(image, initial[0]).astype(image.dtype)
         tokens, flat = self._transform(
+            # Under `vmap`, several pictures may share these tokens.
             broadcast_against(initial, image[0, 0]).astype(image.dtype),
             jnp.pad(valid, (len(self.output_tokens), 0), constant_values=True),
             image.reshape(h * w, -1),
