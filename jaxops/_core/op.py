@@ -225,6 +225,7 @@ def _jvp_of_moving(plan: Plan, function: Callable, primals: tuple, tangents: tup
     """Leaves out the tangents that are zero, so that no kernel works out their gradients."""
     moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero | None)]
     # JAX gives a derivative its array's dtype, and FP8 keeps next to nothing of a gradient.
+    # `to_fp8` is a cast, and is differentiated as JAX's own casts are.
     gives_fp8 = any(x.dtype == FP8 for x in plan.outputs) and plan.op.name != "to_fp8"
     if gives_fp8 or any(primals[i].dtype == FP8 for i in moving):
         raise TypeError(
