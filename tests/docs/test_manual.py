@@ -13,10 +13,10 @@ from skimage import data
 from jaxops.cli import _main
 from jaxops.models import Naf
 from tests.docs import reference
-from tests.media import videos
+from tests.media import scene, videos
 from tests.support import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 
 
@@ -50,6 +50,7 @@ def _among_a_users_files(tmp_path, monkeypatch, video_checkpoint):
         Image.fromarray(frame).save(f"frames/{index}.jpg")
     for name in ("photo.jpg", "other.jpg", "photos/a.jpg"):
         Image.fromarray(frames[0]).save(name)
+    Image.fromarray(np.pad(scene.LABELS, ((208, 208), (192, 192)))).save("first.png")
     videos.write_video(Path("clip.mp4"), frames)
     jax.jit(lambda key: Naf.init(key, channels=16, blocks=0))(jax.random.key(0)).save(
         "naf.safetensors"
