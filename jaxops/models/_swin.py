@@ -144,7 +144,8 @@ def _run(model: Swin, pixels: Array, key: Array | None) -> SwinOutput:
             x = block(x, key=next(keys))
         maps.append(x)
     features = model.norm(x)
-    pooled = features.mean((-3, -2))
+    # The last bits of XLA's own mean follow the thread count.
+    pooled = ops.adaptive_avg_pool(features, (1, 1))[..., 0, 0, :]
     logits = None if model.classifier is None else model.classifier(pooled)
     return SwinOutput(tuple(maps), features, pooled, logits)
 
