@@ -1,9 +1,4 @@
-"""From a mask file to its labels.
-
-A mask holds either *labels*, where each value is an object, or one object with *soft* edges, from
-smoothing or from lossy compression, where the values in between mean nothing. Labels fill areas,
-whereas a soft edge has many values that fill none.
-"""
+"""From a mask file to its labels."""
 
 import os
 from dataclasses import replace
@@ -13,12 +8,11 @@ from jaxtyping import Int
 
 from jaxops.media._picture import read_raster, to_picture
 from jaxops.media._raster import Raster, naming
+from jaxops.media._soft_mask import as_codes, is_soft, threshold
 
-_LEAST_SOFT_VALUES = 3  # Halving a mask's size makes this many between black and white.
-_LEAST_CONTRAST = 32  # Below this, the ringing of a lossy file is as strong as its object.
-_NEAR = 0.2  # Of the object's brightness: how far a colour may stray and still be the same.
-_FLAT_SIDE = 7  # Of the least area that counts as filled in a soft mask. Its edges are thinner.
 _PAINTED = 0.9  # The share of a drawn mask that is in its two colours. A photo has far less.
+_MOST_OF_THE_BORDER = 0.75
+_WHITE = 2**24 - 1  # As a colour's code.
 
 
 def read_mask(path: str | os.PathLike) -> Int[np.ndarray, "h w"]:
@@ -32,24 +26,59 @@ def read_mask(path: str | os.PathLike) -> Int[np.ndarray, "h w"]:
 
 
 def _labels(raster: Raster) -> np.ndarray:
-    alpha = raster.alpha
-    visible = None if alpha is None or alpha.min() > alpha.max() / 2 else alpha > alpha.max() / 2
-    values = _values(raster)
+    values, visible = _values(raster), _visible(raster)
     if visible is not None:
-        values = np.where(visible[..., None], values, 0).astype(values.dtype)
-    codes = _codes(values)
-    if raster.lossy or _is_soft(values, codes):
-        is_cut_out = visible is not None and not _is_painted(codes[visible])
-        return visible if visible is not None and is_cut_out else _threshold(values)
+        values = values * visible[..., None]
+    if raster.lossy or is_soft(values, has_transparency=visible is not None):
+        is_cut_out = visible is not None and not _is_painted(as_codes(values)[visible])
+        return visible if visible is not None and is_cut_out else threshold(values)
+    codes = as_codes(values)
+    if visible is None and values.shape[2] == 3:
+        visible = _off_the_paper(codes, has_palette=raster.palette is not None)
     if raster.palette is not None and _has_label_indices(raster, codes, visible):
         return raster.samples[..., 0] if visible is None else raster.samples[..., 0] * visible
-    if not codes.any():  # The object may be black, on a transparent background.
-        return codes if visible is None else visible
+    if visible is None:
+        return _numbered(values)
+    labels = _numbered(values * visible[..., None]).astype(np.int64)
+    if _is_black_an_object(labels, visible):
+        labels[visible & (labels == 0)] = labels.max() + 1
+    return labels
+
+
+def _numbered(values: np.ndarray) -> np.ndarray:
+    codes = as_codes(values)
     if values.shape[2] == 3:
         return np.searchsorted(np.union1d(0, codes), codes)
     if codes.min() < 0 or codes.max() > np.iinfo(np.int32).max:
         raise ValueError(f"its labels run from {codes.min()} to {codes.max()}, not from 0 to 2^31")
-    return codes > 0 if np.isin(codes, (0, _white(values))).all() else codes
+    return codes > 0 if np.isin(codes, (0, np.iinfo(codes.dtype).max)).all() else codes
+
+
+def _visible(raster: Raster) -> np.ndarray | None:
+    """`None` if no part is transparent."""
+    alpha = raster.alpha
+    if alpha is None or alpha.min() > alpha.max() / 2:
+        return None
+    is_flat = alpha.dtype.kind == "u" and not (raster.lossy or is_soft(alpha[..., None]))
+    # Each of several objects may be painted with an opacity of its own.
+    return alpha > (0 if is_flat and not alpha.min() else alpha.max() / 2)
+
+
+def _off_the_paper(codes: np.ndarray, has_palette: bool) -> np.ndarray | None:
+    """All but the background, if that is a colour, as in a plot or a drawing on white."""
+    border = np.concatenate([codes[0], codes[-1], codes[:, 0], codes[:, -1]])
+    colours, counts = np.unique_counts(border)
+    paper = colours[counts.argmax()]
+    may_be_paper = paper == _WHITE if (codes == 0).any() else not has_palette
+    is_paper = may_be_paper and counts.max() >= _MOST_OF_THE_BORDER * len(border)
+    return codes != paper if is_paper and (codes != paper).any() else None
+
+
+def _is_black_an_object(labels: np.ndarray, visible: np.ndarray) -> bool:
+    """It is the background instead where it lies between the objects and the transparent part."""
+    inside, outside = labels > 0, ~visible
+    meet = (inside[1:] & outside[:-1]).any() or (inside[:, 1:] & outside[:, :-1]).any()
+    return bool(meet) or not inside.any()
 
 
 def _values(raster: Raster) -> np.ndarray:
@@ -65,30 +94,6 @@ def _values(raster: Raster) -> np.ndarray:
     return colours[..., :1] if (colours == colours[..., :1]).all() else colours
 
 
-def _white(values: np.ndarray) -> int:
-    return np.iinfo(values.dtype).max
-
-
-def _codes(values: np.ndarray) -> np.ndarray:
-    """One number for each pixel. Colours are in the order of the usual palette's first seven."""
-    if values.shape[2] == 1:
-        return values[..., 0]
-    return values @ np.array([1, 2**8, 2**16], np.int32)
-
-
-def _is_soft(values: np.ndarray, codes: np.ndarray) -> bool:
-    brightest = values.max()
-    if brightest < (128 if values.itemsize == 1 else _white(values)):  # Small numbers are labels.
-        return False
-    corner, neighbours = codes[:-1, :-1], (codes[1:, 1:], codes[:-1, 1:], codes[1:, :-1])
-    filling = np.unique(corner[np.all([corner == other for other in neighbours], 0)])
-    # A dot or a scribble fills no area either, but it touches only the background.
-    touches = np.any([(corner != other) & (other != 0) for other in neighbours], 0)
-    return len(np.setdiff1d(corner[touches], [0, *filling])) >= max(
-        _LEAST_SOFT_VALUES, len(filling)
-    )
-
-
 def _is_painted(codes: np.ndarray) -> bool:
     """Whether nearly all are black or of one other colour."""
     counts = np.unique_counts(codes[codes > 0]).counts
@@ -102,32 +107,3 @@ def _has_label_indices(raster: Raster, codes: np.ndarray, visible: np.ndarray | 
         return not (is_zero & visible).any()
     is_black = codes == 0
     return not is_black.any() or (is_zero & is_black).any() or is_black.all()
-
-
-def _threshold(values: np.ndarray) -> np.ndarray:
-    """The one object of a soft mask, whose edge is at half of its brightness."""
-    from scipy import ndimage  # Slow to import, and only some masks need it.
-
-    values = values if values.itemsize == 1 else (values / _white(values) * 255).astype(np.uint8)
-    brightness = values.max(2)
-    if not (peak := int(brightness.max())):
-        return brightness
-    if peak < _LEAST_CONTRAST:
-        raise ValueError(
-            "it is nearly black, and lossy compression does not keep such values. Save it as PNG"
-        )
-    level = np.median(brightness[brightness > peak / 2])
-    inside = brightness > level / 2
-    colour = np.median(values[inside], 0).astype(np.int16)
-    is_other = (brightness > _NEAR * level) & (abs(values - colour).max(2) > _NEAR * level)
-    highest, lowest = (
-        extreme(brightness, _FLAT_SIDE)
-        for extreme in (ndimage.maximum_filter, ndimage.minimum_filter)
-    )
-    is_flat = highest - lowest < _NEAR * level / 2
-    if (is_flat & ndimage.minimum_filter(is_other, _FLAT_SIDE)).any():
-        raise ValueError(
-            "it has several colours that blend into one another, as a photo or a lossy file does, "
-            "so its objects are unclear. Save the mask as PNG, without smoothing"
-        )
-    return inside

@@ -19,11 +19,11 @@ def read_raster(file: BinaryIO) -> Raster:
     return (_tiff if _tiff.is_tiff(file.read(4)) else _pillow).read_first(file)
 
 
-def _check_range(samples: np.ndarray, white: int) -> None:
+def _check_range(samples: np.ndarray, white: int, slack: float = 0) -> None:
     low, high = samples.min(), samples.max()
     if np.isnan(low):
         raise ValueError("it holds values that are not numbers (NaN). Fill them in first")
-    if not 0 <= low <= high <= white:
+    if not -slack <= low <= high <= white + slack:
         raise ValueError(
             f"it holds values from {low} to {high}, so which is white is unclear; those of its "
             f"type must be from 0 to {white}. Save it as unsigned 8 or 16 bits"
@@ -51,7 +51,7 @@ def _to_8_bits(samples: np.ndarray, bits: int | None) -> np.ndarray:
     if samples.dtype == bool:
         return samples * np.uint8(255)
     if samples.dtype.kind == "f":
-        _check_range(samples, 1)
+        _check_range(samples, 1, slack=1e-3)  # Under half a level, which rounding takes away.
         return np.rint(samples * np.float32(255)).astype(np.uint8)
     if samples.dtype.kind not in "iu":
         raise ValueError(f"it holds {samples.dtype} values. Save it as unsigned 8 or 16 bits")

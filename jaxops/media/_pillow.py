@@ -52,6 +52,15 @@ def _orientation(image: Any) -> object:
 
 def _deep_colour(image: Any, file: BinaryIO) -> np.ndarray | None:
     """The samples of a file whose colour Pillow would cut to 8 bits."""
+    if image.format == "PPM" and image.tile[0].codec_name == "ppm" and image.mode == "RGB":
+        if (
+            image.tile[0].args[-1] < 2**16 - 1
+        ):  # The file states its white, and Pillow scales by it.
+            return None
+        file.seek(image.tile[0].offset)
+        return np.frombuffer(file.read(), ">u2", 3 * image.height * image.width).reshape(
+            image.height, image.width, 3
+        )
     codecs = require("imagecodecs", "image")
     if image.format == "PNG" and image.mode != "I;16" and ";16" in image.tile[0].args:
         decode = codecs.png_decode
@@ -96,6 +105,9 @@ def raster_of(image: Any) -> Raster:
 def read_first(file: BinaryIO) -> Raster:
     image = _open(file)
     check_size(image.height, image.width)
+    if image.format == "WEBP":  # Pillow does not say whether it has the lossless kind of chunk.
+        file.seek(0)
+        return replace(raster_of(image), lossy=b"VP8L" not in file.read())
     if (deep := _deep_colour(image, file)) is None:
         return raster_of(image)
     samples, alpha = split_alpha(upright(deep, _orientation(image)), deep.shape[2] % 2 == 0)

@@ -10,7 +10,7 @@ import numpy as np
 
 MAX_PIXELS = 200_000_000
 
-Model: TypeAlias = Literal["L", "P", "RGB", "CMYK", "LAB", "YCbCr"]  # As Pillow names them.
+Model: TypeAlias = Literal["L", "P", "RGB", "CMYK", "LAB"]  # As Pillow names them.
 
 # For each EXIF orientation: whether rows become columns, and then the step down and across.
 _ORIENTATIONS = {
@@ -66,7 +66,8 @@ class CutOffError(ValueError):
 
 def upright(array: np.ndarray, orientation: object) -> np.ndarray:
     """As viewers do, this ignores an EXIF orientation that is not from 1 to 8."""
-    number = int(str(orientation)) if str(orientation).isdecimal() else 1
+    text = str(orientation[0] if isinstance(orientation, tuple) and orientation else orientation)
+    number = int(text) if text.isdecimal() else 1
     transposes, down, across = _ORIENTATIONS.get(number, (False, 1, 1))
     return (array.swapaxes(0, 1) if transposes else array)[::down, ::across]
 

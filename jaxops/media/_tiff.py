@@ -1,6 +1,7 @@
 """Decodes TIFF pictures and stacks with tifffile."""
 
 import math
+import mmap
 from collections.abc import Iterator
 from typing import Any, BinaryIO
 
@@ -17,9 +18,11 @@ _MODELS: dict[str, tuple[Model, int]] = {
     "PALETTE": ("P", 1),
     "RGB": ("RGB", 3),
     "SEPARATED": ("CMYK", 4),
-    "YCBCR": ("YCbCr", 3),
+    "YCBCR": ("RGB", 3),
     "CIELAB": ("LAB", 3),
 }
+_MOST_BANDS = 16
+_YCBCR = 6  # A photometric interpretation.
 _JPEG = (6, 7)  # Compressions, whose decoder gives RGB.
 _PREMULTIPLIED, _STRAIGHT = 1, 2  # The kinds of extra sample that are alpha.
 
@@ -41,6 +44,14 @@ def _pictures(tiff: Any) -> list[Any]:
     return [page for page in pages if not (page.is_reduced or page.is_mask)] or pages[:1]
 
 
+def _has_bands_as_columns(page: Any) -> bool:
+    """Unless it takes the last axis for colours, tifffile stores `[h, w, bands]` as `h` pages."""
+    if page.imagewidth > _MOST_BANDS or not page.parent.is_shaped:
+        return False
+    *leading, rows, _ = page.parent.series[0].shape
+    return bool(leading) and min(leading[-1], rows) > _MOST_BANDS
+
+
 def _colour_model(page: Any) -> tuple[Model, int]:
     name = getattr(page.photometric, "name", page.photometric)
     if name not in _MODELS:
@@ -48,8 +59,10 @@ def _colour_model(page: Any) -> tuple[Model, int]:
     model, channels = _MODELS[name]
     bands = page.samplesperpixel - sum(x in (_PREMULTIPLIED, _STRAIGHT) for x in page.extrasamples)
     # Geographic tools store RGB as three grey bands, unless it is in 8 bits.
-    if (model, bands) == ("L", 3) or (model == "YCbCr" and page.compression in _JPEG):
+    if (model, bands) == ("L", 3):
         return "RGB", 3
+    if model == "L" and bands == 1 and _has_bands_as_columns(page):
+        bands = page.imagewidth
     if model == "L" and bands > 1:
         raise ValueError(
             f"it has {bands} bands, and does not say which are colours. Save one, or three as RGB"
@@ -57,13 +70,16 @@ def _colour_model(page: Any) -> tuple[Model, int]:
     return model, channels
 
 
-def _raster(page: Any, stored: np.ndarray) -> Raster:
-    """`stored` is a page's array, as tifffile shapes it."""
-    model, channels = _colour_model(page)
+def _rasters(page: Any, stored: np.ndarray) -> list[Raster]:
+    """`stored` is a page's array. A page that is a volume has several slices."""
     # Its axes are separate planes, depth, rows, columns and interleaved samples.
-    planes = stored.reshape(page.shaped)[:, 0]
+    return [_raster(page, planes) for planes in stored.reshape(page.shaped).swapaxes(0, 1)]
+
+
+def _raster(page: Any, planes: np.ndarray) -> Raster:
+    model, channels = _colour_model(page)
     samples = planes[0] if len(planes) == 1 else np.moveaxis(planes[..., 0], 0, -1)
-    samples = upright(samples, page.tags.valueof("Orientation", 1) + 0)
+    samples = upright(samples, page.tags.valueof("Orientation"))
     kinds = enumerate(page.extrasamples, samples.shape[2] - len(page.extrasamples))
     alpha = next((i for i, kind in kinds if kind in (_PREMULTIPLIED, _STRAIGHT)), None)
     palette = None
@@ -73,7 +89,7 @@ def _raster(page: Any, stored: np.ndarray) -> Raster:
         samples[..., :channels],
         model,
         None if alpha is None else samples[..., alpha],
-        bits=page.bitspersample if page.bitspersample in range(2, 8 * stored.itemsize) else None,
+        bits=page.bitspersample if page.bitspersample in range(2, 8 * planes.itemsize) else None,
         palette=palette,
         profile=page.iccprofile,
         white_is_zero=page.photometric == 0,
@@ -82,19 +98,29 @@ def _raster(page: Any, stored: np.ndarray) -> Raster:
     )
 
 
-def _decode(page: Any) -> Raster:
+def _from_ycbcr(page: Any) -> np.ndarray:
+    """FFmpeg writes a video's frames so. Unlike tifffile, libtiff knows their subsampling."""
+    with mmap.mmap(page.parent.filehandle.fileno(), 0, access=mmap.ACCESS_READ) as data:
+        rgba = require("imagecodecs", "image").tiff_decode(data, page.index, asrgb=True)
+    # It has mirrored the picture by the orientation, but not turned it. This undoes that.
+    return upright(rgba, (page.tags.valueof("Orientation", 1) - 1) % 4 + 1)[..., :3]
+
+
+def _decode(page: Any) -> list[Raster]:
     check_size(page.imagelength * page.imagedepth, page.imagewidth)
     _colour_model(page)  # It refuses hundreds of bands before they are decoded.
     ends = map(sum, zip(page.dataoffsets, page.databytecounts, strict=False))
     if max(ends, default=0) > page.parent.filehandle.size:
         raise CutOffError("it is cut off")
-    return _raster(page, page.asarray())
+    if page.photometric == _YCBCR and page.compression not in _JPEG:
+        return [_raster(page, _from_ycbcr(page)[None])]
+    return _rasters(page, page.asarray())
 
 
 def read_first(file: BinaryIO) -> Raster:
     with _open(file) as tiff:
         first = tiff.pages[0] if tiff.pages else None
-        return _decode(first if first and not first.is_reduced else _pictures(tiff)[0])
+        return _decode(first if first and not first.is_reduced else _pictures(tiff)[0])[0]
 
 
 def _stated_count(tiff: Any) -> int:
@@ -124,7 +150,7 @@ def _without_pages(page: Any, count: int) -> Iterator[Raster]:
     for index in range(count):
         if file.seek(page.dataoffsets[0] + index * page.nbytes) + page.nbytes > file.size:
             raise CutOffError("it is cut off")
-        yield _raster(page, file.read_array(dtype, page.size))
+        yield from _rasters(page, file.read_array(dtype, page.size))
 
 
 def read_stack(file: BinaryIO) -> Iterator[Raster | Exception]:
@@ -136,10 +162,10 @@ def read_stack(file: BinaryIO) -> Iterator[Raster | Exception]:
             return
         for page in pages:
             try:
-                yield _decode(page)
+                yield from _decode(page)
             except CutOffError:
                 raise
             except (ValueError, RuntimeError) as error:
                 yield error
-        if len(pages) < stated or _has_lost_pages(tiff):
+        if sum(page.imagedepth for page in pages) < stated or _has_lost_pages(tiff):
             raise CutOffError("it is cut off")

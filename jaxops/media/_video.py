@@ -176,6 +176,12 @@ def read_video(path: Path) -> Generator[Raster | Exception]:
             # Only once, since asking ties the frame into a cycle that waits for the collector.
             matrix = _display_matrix(frame) if matrix is None else matrix
             stored = stream.sample_aspect_ratio or stream.codec_context.sample_aspect_ratio or 1
-            samples, aspect = _upright(_samples(frame), Fraction(stored), matrix)
+            try:
+                samples, aspect = _upright(_samples(frame), Fraction(stored), matrix)
+            except require("av", "video").FFmpegError:
+                raise ValueError(
+                    f"{path} has a colour space that FFmpeg cannot convert to RGB. Encode it again "
+                    "as BT.709."
+                ) from None
             timing = Timing(*clock.time_of(frame), aspect)
             yield Raster(samples, "L" if samples.shape[2] == 1 else "RGB", timing=timing)

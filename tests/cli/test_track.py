@@ -72,7 +72,7 @@ def test_a_mask_with_two_labels_gives_two_objects(track, sam, flag, names):
         (np.zeros((48, 80, 4), "uint8"), "m.png marks no object"),
         (np.ones((48, 80), bool), "m.png has no background"),
         (clips.BLOB.T, "m.png is 48 x 80 pixels, but the frames are 80 x 48"),
-        (np.arange(48 * 80, dtype="uint16").reshape(48, 80), "m.png has 3839 labels"),
+        (np.arange(300, dtype="uint16").reshape(15, 20).repeat(8, 0).repeat(8, 1), "299 labels"),
     ],
 )
 def test_a_mask_that_cannot_serve_is_named(track, mask, message):

@@ -167,6 +167,7 @@ def test_a_journal_belongs_to_its_weights_and_not_to_their_folder(track, monkeyp
     assert stepped == [0, 1, 2, 3, 4, 4, 5, 6]
 
 
+@pytest.mark.filterwarnings("default::UserWarning")
 @pytest.mark.parametrize("flag", ["", "--skip-damaged"])
 def test_a_video_that_is_cut_off_gives_the_masks_so_far(track, sam, flag):
     cut_off(write_video(Path("in.mkv"), clips.NOISE[:40]))
@@ -178,3 +179,18 @@ def test_a_video_that_is_cut_off_gives_the_masks_so_far(track, sam, flag):
     }
     assert count > 16
     assert_masks("out", want, "a")
+    assert "name other outputs" in track("in.mkv --point 12,40 --masks out")[1]
+    assert_masks("out", want, "a")
+
+
+@pytest.mark.filterwarnings("default::UserWarning")
+def test_a_source_may_move_but_another_of_its_name_starts_over(track, monkeypatch):
+    stepped = stop_at(monkeypatch, 4)
+    track("frames --point 50,20 --masks out")
+    shutil.copytree("frames", "b/frames")
+    shutil.copy("frames/f_0.png", "b/frames/f_4.png")
+    status, warning = track("b/frames --point 50,20 --masks out")
+    assert status == 0 and "differs in its source" in warning
+    shutil.move("frames", "c/frames")
+    assert track("c/frames --point 50,20 --masks out --resume") == (0, "")
+    assert stepped[12:] == [4, 5, 6]

@@ -90,6 +90,8 @@ def test_other_files_stay(track):
     shutil.copy("out/cat/00000001.png", "out/cat/00000001 copy.png")
     for name in ("00000099.png", "cat/00000050.png", "dog/0.png", "cat/00000001.jpg"):
         Image.fromarray(FRAMES[0]).save(f"out/{name}")
+    for name in ("00000003.png", "cat/00000500.png", "cat/20240131.png"):
+        Image.fromarray(clips.BLOB * np.uint8(255)).save(f"out/{name}")
     for name in ("notes.txt", "cat/.hidden", "dog/notes.txt"):
         Path("out", name).write_text("mine")
     own = [f"out/{name}/{index:08}.png" for name in ("cat", "dog") for index in range(7)]
@@ -98,9 +100,10 @@ def test_other_files_stay(track):
     assert contents(*own) == before
 
 
-def test_a_picture_with_the_name_of_a_mask_is_not_overwritten(track):
+@pytest.mark.parametrize("picture", [FRAMES[0], clips.BLOB * np.uint8(255)], ids=["photo", "mask"])
+def test_a_picture_with_the_name_of_a_mask_is_not_overwritten(track, picture):
     Path("out").mkdir()
-    Image.fromarray(FRAMES[0]).save("out/00000004.png")
+    Image.fromarray(picture).save("out/00000004.png")
     before = contents()
     status, error = track("frames --point 50,20 --masks out")
     assert status == 1 and "out/00000004.png is not a mask" in error

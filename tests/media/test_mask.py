@@ -9,6 +9,7 @@ from tests.media.scene import DISC, LABELS, PALETTE, RGB, SQUARE, as_rgb
 from tests.models.scenes import iou
 
 WHITE = DISC * np.uint8(255)
+PHOTO = data.astronaut()[100:196, 180:308]
 OPAQUE = np.full_like(WHITE, 255)
 COLOURS = np.array(PALETTE, "uint8").reshape(3, 3)
 
@@ -52,7 +53,11 @@ ONE_OBJECT = {
     "black-on-transparent": (np.dstack([0 * WHITE] * 3 + [WHITE]), {}),
     "grey-and-alpha": (np.dstack([OPAQUE, WHITE]), {}),
     "translucent-paint": (DISC[..., None] * np.uint8([255, 0, 0, 100]), {}),
-    "photo-cut-out": (np.dstack([data.astronaut()[:96, :128], WHITE]), {}),
+    "photo-cut-out": (np.dstack([PHOTO, WHITE]), {}),
+    "dark-cut-out": (np.dstack([data.camera()[200:296, 100:228] // 3, WHITE]), {}),
+    "quantised-cut-out": (Image.fromarray(np.dstack([PHOTO, WHITE])).quantize(32), {}),
+    "plotted": (np.uint8([(68, 1, 84), (253, 231, 36)])[DISC * 1], {}),
+    "black-with-a-clear-margin": (np.dstack([WHITE, np.pad(OPAQUE[4:], ((4, 0), (0, 0)))]), {}),
     "palette": (with_palette(DISC), {}),
     "transparent-palette": (with_palette(DISC), {"transparency": 0}),
     "white-comes-first": (with_palette(~DISC, [255] * 3 + [0] * 3), {}),
@@ -79,6 +84,9 @@ SOFT = {
     "red-jpeg": (DISC[..., None] * np.uint8([200, 0, 0]), {"name": "a.jpg"}),
     "grey-jpeg": (DISC * np.uint8(100), {"name": "a.jpg"}),
     "lossy-webp": (WHITE, {"name": "a.webp"}),
+    "grey-webp": (DISC * np.uint8(100), {"name": "a.webp"}),
+    "smoothed-dark": (blurred(DISC[..., None] * np.uint8([0, 0, 120])), {}),
+    "smoothed-8-in-16": (blurred(WHITE).astype("uint16"), {}),
     "jpeg-in-tiff": (WHITE, {"name": "a.tif", "compression": "jpeg"}),
     "smoothed": (blurred(WHITE), {}),
     "smoothed-16-bit": (blurred(WHITE) * np.uint16(257), {}),
@@ -93,6 +101,14 @@ def test_a_soft_edge_is_cut_halfway(reread, label):
     labels = reread(image, **options)
     assert np.unique(labels).tolist() == [0, 1]
     assert iou(labels > 0, DISC) > 0.98
+
+
+@pytest.mark.parametrize("colour", [(255, 255, 255), (255, 0, 0)])
+def test_a_box_that_was_scaled_down(reread, colour):
+    box = np.zeros((40, 60, 3), "uint8")
+    box[11:31, 21:51] = colour
+    labels = reread(Image.fromarray(box).reduce(2))
+    assert labels.max() == 1 and labels[6:15, 11:25].all() and not labels[:5].any()
 
 
 def test_a_jpeg_that_was_saved_again_as_png(reread, tmp_path):
@@ -110,6 +126,14 @@ SEVERAL = {
     "bright-grey": (np.uint8([0, 128, 255])[LABELS], {}, [128, 255]),
     "colours": (COLOURS[LABELS], {}, [1, 2]),
     "colours-on-transparent": (np.dstack([COLOURS[LABELS], OPAQUE * (LABELS > 0)]), {}, [1, 2]),
+    "red-and-black": (
+        np.uint8([(0, 0, 0, 0), (255, 0, 0, 255), (0, 0, 0, 255)])[LABELS],
+        {},
+        [1, 2],
+    ),
+    "opacities": (np.uint8([(0, 0, 0, 0), (255, 0, 0, 100), (0, 255, 0, 255)])[LABELS], {}, [1, 2]),
+    "on-white": (np.uint8([(255, 255, 255), (255, 0, 0), (0, 0, 0)])[LABELS], {}, [1, 2]),
+    "palette-on-white": (with_palette(LABELS, [255] * 3 + [0] * 3 + [0, 128, 0]), {}, [1, 2]),
     "16-bit": (np.uint16([0, 1000, 26001])[LABELS], {}, [1000, 26001]),
     "32-bit": (np.int32([0, 7, 70000])[LABELS], {"name": "a.tif"}, [7, 70000]),
     "floats": (LABELS.astype("f4"), {"name": "a.tif"}, [1, 2]),
@@ -120,6 +144,11 @@ SEVERAL = {
 def test_several_objects_keep_their_numbers(reread, label):
     image, options, numbers = SEVERAL[label]
     np.testing.assert_array_equal(reread(image, **options), np.array([0, *numbers])[LABELS])
+
+
+def test_many_cells_that_touch(reread):
+    cells = np.arange(300, dtype="uint16").reshape(15, 20).repeat(8, 0).repeat(8, 1)
+    np.testing.assert_array_equal(reread(cells), cells)
 
 
 def test_small_objects_are_not_taken_for_a_soft_edge(reread):

@@ -6,6 +6,7 @@ from PIL import Image
 
 from jaxops.media import read_frames, read_image
 from tests.media.scene import DISC, FRAMES, GREY, RGB, as_rgb, mean_error
+from tests.media.videos import write_video
 
 DEEP_RGB, DEEP_GREY = RGB.astype("uint16"), GREY.astype("uint16")
 ALPHA = np.full_like(GREY, 255)
@@ -33,12 +34,13 @@ COLOUR = {
     "zstd": (RGB, {"compression": "zstd"}),
     "half": ((RGB / 255).astype("f2"), {}),
     "float": (RGB / np.float32(255), {"compression": "zlib", "predictor": True}),
-    "double": (RGB / 255, {}),
+    "double": (RGB / 255 + 1e-7, {}),
     "alpha": (np.dstack([RGB, ALPHA]), {"extrasamples": ["unassalpha"]}),
     "16-bit-alpha": (np.dstack([RGB, ALPHA]) * np.uint16(257), {"extrasamples": ["assocalpha"]}),
     "infrared-band": (np.dstack([RGB, GREY]), {"extrasamples": ["unspecified"]}),
     "grey-bands": (DEEP_RGB * 16, {"photometric": "minisblack", "planarconfig": "contig"}),
     "cmyk": (np.dstack([~RGB, ~ALPHA]), {"photometric": "separated"}),
+    "turned-by-text": (np.rot90(RGB), {"extratags": [(274, "s", 0, "6")]}),
     "turned": (np.rot90(RGB), {"extratags": [(274, "H", 1, 6)]}),
 }
 
@@ -85,6 +87,20 @@ def test_other_colour_models(write, tmp_path, kind):
     assert mean_error(read_image(path), RGB) < 2
 
 
+def test_a_frame_that_ffmpeg_wrote(tmp_path):
+    """Its colour is subsampled, and its levels are a video's."""
+    write_video(tmp_path / "a.tif", [RGB], "tiff", options={}, update="1")
+    assert mean_error(read_image(tmp_path / "a.tif"), RGB) < 2
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_ycbcr_is_upright(tmp_path, orientation):
+    for mode in ("RGB", "YCbCr"):
+        image = Image.fromarray(RGB).convert(mode)
+        image.save(tmp_path / f"{mode}.tif", tiffinfo={274: orientation})
+    assert mean_error(*(read_image(path) for path in tmp_path.iterdir())) < 2
+
+
 def test_premultiplied_alpha_is_shown_over_white(write):
     pixel = np.uint8([[[100, 0, 0, 128]]])
     path = write(pixel, photometric="rgb", extrasamples=["assocalpha"])
@@ -108,6 +124,8 @@ def test_a_thumbnail_is_not_the_picture(tmp_path):
         (np.where(DISC, np.inf, GREY / 255), {}, "to inf"),
         (GREY.astype("c8"), {}, "complex64"),
         (np.dstack([GREY] * 5), {"photometric": "minisblack", "planarconfig": "contig"}, "5 bands"),
+        (np.dstack([GREY] * 5), {}, "5 bands"),
+        (np.dstack([GREY] * 2), {}, "2 bands"),
     ],
 )
 def test_what_is_unclear_is_refused(write, array, options, cause):
@@ -117,7 +135,14 @@ def test_what_is_unclear_is_refused(write, array, options, cause):
 
 @pytest.mark.parametrize(
     "options",
-    [{}, {"imagej": True}, {"imagej": True, "truncate": True}, {"ome": True}, {"metadata": None}],
+    [
+        {},
+        {"imagej": True},
+        {"imagej": True, "truncate": True},
+        {"ome": True},
+        {"metadata": None},
+        {"volumetric": True},
+    ],
     ids=str,
 )
 def test_a_stack(write, options):
@@ -160,3 +185,10 @@ def test_a_stack_that_is_cut_off(write, options):
 def test_other_formats_with_deep_colour(tmp_path, name):
     (path := tmp_path / "a").write_bytes(getattr(imagecodecs, f"{name}_encode")(DEEP_RGB * 16))
     np.testing.assert_array_equal(read_image(path), RGB)
+
+
+@pytest.mark.parametrize("white", [4095, 65535])
+def test_a_ppm_with_12_bits(tmp_path, white):
+    header = f"P6 128 96 {white}\n".encode()
+    (path := tmp_path / "a.ppm").write_bytes(header + (DEEP_RGB * 16).astype(">u2").tobytes())
+    np.testing.assert_allclose(read_image(path).astype(int), RGB, atol=1)

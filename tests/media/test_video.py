@@ -85,6 +85,14 @@ def test_sdr_is_left_as_it_is(tmp_path):
     np.testing.assert_array_equal(list(read_frames(path)), FRAMES[:2])
 
 
+def test_colours_that_cannot_be_converted_are_named(tmp_path):
+    path = write_video(
+        tmp_path / "a.mp4", FRAMES[:2], "libx264", options={"x264-params": "colormatrix=bt2020c"}
+    )
+    with pytest.raises(ValueError, match=r"a\.mp4 has a colour space that FFmpeg cannot convert"):
+        list(read_frames(path))
+
+
 def test_a_video_of_12_bits_in_16(tmp_path):
     frames = [av.VideoFrame.from_ndarray(GREY * np.uint16(n), "gray16le") for n in (1, 16)]
     path = write_video(tmp_path / "a.mkv", frames, "ffv1", None, {}, stream={"pix_fmt": "gray16le"})

@@ -36,7 +36,7 @@ def checksum(array: np.ndarray) -> int:
     return zlib.crc32(np.ascontiguousarray(array).data, zlib.crc32(repr(array.shape).encode()))
 
 
-def _differences(folder: Path, job: dict[str, Any], model: str) -> list[str]:
+def _differences(root: Path, folder: Path, job: dict[str, Any], model: str) -> list[str]:
     """How the job of the journal in `folder` differs."""
     try:
         earlier = dict(json.loads((folder / _JOB).read_bytes()))
@@ -46,6 +46,9 @@ def _differences(folder: Path, job: dict[str, Any], model: str) -> list[str]:
         # It knew the model by its name, and nothing of the frames but their checksums.
         weights = job["weights"] if earlier.get("model") == model else None
         earlier |= {"weights": weights, "frames": job["frames"], "int8": bool(earlier.get("int8"))}
+    source = root / str(earlier.get("source"))
+    if source.name == Path(job["source"]).name and not source.exists():  # It has been moved.
+        earlier["source"] = job["source"]
     return [key for key, value in job.items() if earlier.get(key) != value]
 
 
@@ -60,7 +63,7 @@ class Journal:
         self._root, self._job = root, job
         self.folder = root / hashlib.sha256(json.dumps(job).encode()).hexdigest()[:16]
         folders = [folder for folder in (root, *root.glob("[!.]*")) if (folder / _TRACKER).exists()]
-        unfinished = {folder: _differences(folder, job, model) for folder in folders}
+        unfinished = {folder: _differences(root, folder, job, model) for folder in folders}
         nearest = min(unfinished, key=lambda folder: len(unfinished[folder]), default=None)
         self._resumes = nearest is not None and not unfinished[nearest]
         if nearest and self._resumes:
@@ -81,7 +84,7 @@ class Journal:
 
     def _fault(self, cause: str) -> ValueError:
         return ValueError(
-            f"The run cannot be resumed: {cause}. To start over, delete {self.folder}."
+            f"The run cannot be resumed: {cause}. To start over, delete {self.folder / _TRACKER}."
         )
 
     def published(self) -> str | None:
@@ -118,7 +121,7 @@ class Journal:
                 return Result(masks.astype(bool), entry["scores"])
         except (OSError, KeyError, TypeError, ValueError, zlib.error):
             raise self._fault(f"its record of {name} is damaged") from None
-        raise self._fault(f"{name} has changed since it was tracked")
+        raise self._fault(f"{name} has changed since it was tracked, or is now read differently")
 
     def add(self, frame: np.ndarray | None, result: Result | None, tracker: Tracker) -> None:
         if not self._offset:

@@ -11,6 +11,7 @@ from jaxops._core.files import writing
 
 # A text chunk in each PNG, whose value is the object's name. It is empty if the object has none.
 _STAMP = "jaxops track"
+_MOST_SKIPPED = 3  # Frames in a row, among masks that have no stamp.
 
 
 def mask_name(index: int) -> str:
@@ -61,8 +62,11 @@ class MaskFolder:
     def __init__(self, path: Path, name: str, drafts: Path) -> None:
         self.path, self._name, self._drafts = path, name, drafts
         self.earlier, self.foreign = list[Path](), list[Path]()
+        reach = 0  # A run's masks start at frame 0, so one that stands apart is a user's own.
         for file in _numbered(path):
-            is_mask = _stamp(file) is not None or _is_black_and_white(file)
+            follows = int(file.stem) <= reach
+            if is_mask := _stamp(file) is not None or (follows and _is_black_and_white(file)):
+                reach = int(file.stem) + 1 + _MOST_SKIPPED
             (self.earlier if is_mask else self.foreign).append(file)
         self._waiting, self.published = list[str](), set[Path]()
 

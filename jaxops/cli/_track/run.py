@@ -1,6 +1,7 @@
 """Takes a source's frames through the tracker."""
 
 import argparse
+import os
 import warnings
 from contextlib import closing
 from pathlib import Path
@@ -16,6 +17,7 @@ from jaxops.cli._track.objects import Objects, read_objects
 from jaxops.cli._track.outputs import Outputs
 from jaxops.cli._track.survey import Survey, survey
 from jaxops.media._frames import Decoded, Frame, Source, open_source
+from jaxops.media._raster import CutOffError
 from jaxops.models import Prompt, Sam2
 from jaxops.models.sam2._checkpoint import digest
 from jaxops.models.sam2._checks import check_side
@@ -36,6 +38,7 @@ def track(arguments: argparse.Namespace) -> None:
             print(f"The earlier masks in {folder} will be removed when this run is complete.")
         try:
             run.follow(interrupts)
+            run.journal.commit()  # If this is killed while it publishes, a rerun only publishes.
             outputs.publish()
         except (Exception, KeyboardInterrupt) as error:
             raise run.stop(error) from error
@@ -50,10 +53,12 @@ def _describe(prompt: Prompt) -> list[Any]:
     return [prompt.points, prompt.labels, prompt.box, mask]
 
 
-def _job(arguments: argparse.Namespace, objects: Objects, clip: Survey, sam: Sam2) -> dict:
+def _job(
+    arguments: argparse.Namespace, objects: Objects, clip: Survey, sam: Sam2, journals: Path
+) -> dict:
     """All that decides the masks, and so must be the same for a run to be resumed."""
     return {
-        "source": arguments.source.resolve().name,
+        "source": os.path.relpath(arguments.source.resolve(), journals.resolve()),
         "frames": [clip.checksum, clip.length],
         "names": objects.names,
         "prompts": [
@@ -70,15 +75,11 @@ class _Run:
     def __init__(
         self, arguments: argparse.Namespace, objects: Objects, source: Source, outputs: Outputs
     ) -> None:
-        self.arguments, self.objects, self.source, self.outputs = (
-            arguments,
-            objects,
-            source,
-            outputs,
-        )
+        self.arguments, self.objects = arguments, objects
+        self.source, self.outputs = source, outputs
         clip = survey(source, objects, outputs.first_foreign())
         sam = load_model(arguments)  # After the checks, since a download may be long.
-        job = _job(arguments, objects, clip, sam)
+        job = _job(arguments, objects, clip, sam, outputs.journals)
         self.journal = Journal(outputs.journals, job, arguments.model, must_match=arguments.resume)
         self.tracker = self.journal.restore(sam) or sam.tracker(
             size=arguments.size, fill_holes=arguments.fill_holes, length=clip.length
@@ -155,7 +156,11 @@ class _Run:
             sentences.append("The earlier results stay until a run is complete")
         elif publishes and not failures and not isinstance(error, OSError):
             sentences.append(f"The frames before {self.index} are written")
-        if is_ahead:
+        if isinstance(error, CutOffError):
+            if self.outputs.holds_back:
+                sentences.append("To get the frames that it has, name other outputs")
+            sentences.append("With the whole file, the same command resumes")
+        elif is_ahead:
             sentences.append("Run the command again to resume")
         message = " ".join(f"{sentence.rstrip('.')}." for sentence in dict.fromkeys(sentences))
         return KeyboardInterrupt(message) if is_interrupt else RuntimeError(message)
