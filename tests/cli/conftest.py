@@ -25,6 +25,10 @@ def track(video_checkpoint, tmp_path, monkeypatch, capsys):
             status = exit_.code
         return status, capsys.readouterr().err
 
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)  # Background jobs ignore it.
+    # A background job, or one under `nohup`, starts with these ignored.
+    before = {
+        n: signal.signal(n, signal.default_int_handler) for n in (signal.SIGINT, signal.SIGHUP)
+    }
     yield run
-    signal.signal(signal.SIGINT, before)
+    for number, handler in before.items():
+        signal.signal(number, handler)
