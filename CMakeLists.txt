@@ -6,6 +6,7 @@ option(JAXOPS_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 option(JAXOPS_AVX2 "On x86-64, build the AVX2 variant" ON)
 option(JAXOPS_AVX512 "On x86-64, build the AVX-512 variant" ON)
 option(JAXOPS_WIDE_VARIANT "Add a test variant with AVX-512's tiles in portable code" OFF)
+option(JAXOPS_TEST_KERNELS "Add the kernels of tests/kernels" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
@@ -35,6 +36,12 @@ if(JAXOPS_SANITIZE)
   target_compile_definitions(settings INTERFACE JAXOPS_SANITIZE)
 endif()
 
+set(kernel_folders ffi/ops/*)
+if(JAXOPS_TEST_KERNELS)
+  list(APPEND kernel_folders tests/kernels)
+  add_compile_definitions(JAXOPS_WITH_TEST_KERNELS)
+endif()
+
 # The module is top-level, not inside the package, so that it is still found when a checkout's
 # `jaxops/` shadows the installed one.
 nanobind_add_module(_jaxops_cpu STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS
@@ -44,7 +51,8 @@ target_link_libraries(_jaxops_cpu PRIVATE settings)
 install(TARGETS _jaxops_cpu LIBRARY DESTINATION .)
 
 # Every kernel is compiled once per instruction set, into a namespace of that name.
-file(GLOB kernel_sources CONFIGURE_DEPENDS ffi/ops/*/cpu*.cc ffi/cpu/*.cc)
+list(TRANSFORM kernel_folders APPEND /cpu*.cc OUTPUT_VARIABLE patterns)
+file(GLOB kernel_sources CONFIGURE_DEPENDS ${patterns} ffi/cpu/*.cc)
 list(FILTER kernel_sources EXCLUDE REGEX "/context.cc$")
 function(add_variant name)
   add_library(${name} OBJECT ${kernel_sources})

@@ -1,5 +1,5 @@
 // The CUDA or ROCm module: one XLA FFI handler per kernel. Importing it calls no driver.
-#include <nanobind/stl/string.h>
+#define JAXOPS_GPU_MODULE  // See ffi/list.h.
 
 #include "ffi/gpu/context.h"
 #include "ffi/kernels.h"
@@ -33,6 +33,13 @@ nb::capsule capsule() {
   return nb::capsule(reinterpret_cast<void*>(handler));
 }
 
+// The launch code itself meets its limits and takes its workspace, but launches nothing.
+const auto measure = [](const auto& op, Call& call) {
+  Context context = Context::dry_run(call.integer("allow_tf32", 0, 1));
+  run(op, context);
+  return ceil_div(context.most_used(), call.items() * Index{sizeof(float)});
+};
+
 nb::dict handlers() {
   nb::dict table;
 #define JAXOPS_EXPORT(name, Op) table[#name] = capsule<handle<k##Op##Name, Op>>();
@@ -46,6 +53,7 @@ nb::dict handlers() {
 #define JAXOPS_DEFINE_MODULE(name) NB_MODULE(name, module)
 JAXOPS_DEFINE_MODULE(JAXOPS_MODULE) {
   jaxops::export_versions(module);
+  jaxops::export_workspace(module, jaxops::gpu::measure);
   module.attr("architectures") = JAXOPS_ARCHITECTURES;
   module.def("handlers", &jaxops::gpu::handlers);
   module.def("check_device", &jaxops::gpu::check_device,

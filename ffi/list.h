@@ -13,40 +13,30 @@
 #include "ffi/ops/rope/op.h"
 #include "ffi/ops/window/op.h"
 
-// Each kernel's name, and the struct of its op.h that checks a call.
-#define JAXOPS_KERNELS(X)                                         \
-  X(adaptive_avg_pool, AdaptiveAvgPool)                           \
-  X(add, Add)                                                     \
-  X(attention, Attention)                                         \
-  X(attention_backward, AttentionBackward)                        \
-  X(conv2d, Conv2d)                                               \
-  X(conv2d_backward, Conv2dBackward)                              \
-  X(deformable_attention, DeformableAttention)                    \
-  X(deformable_attention_backward, DeformableAttentionBackward)   \
-  X(fp8_exponential, Fp8Exponential)                              \
-  X(fused_deformable_attention, FusedDeformableAttention)         \
-  X(layer_norm, LayerNorm)                                        \
-  X(layer_norm_backward, LayerNormBackward)                       \
-  X(linear, Linear)                                               \
-  X(linear_backward, LinearBackward)                              \
-  X(max_pool2, MaxPool2)                                          \
-  X(mlp, Mlp)                                                     \
-  X(mlp_backward, MlpBackward)                                    \
-  X(neighborhood_sample, NeighborhoodSample)                      \
-  X(neighborhood_sample_backward, NeighborhoodSampleBackward)     \
-  X(neighborhood_upsample, NeighborhoodUpsample)                  \
-  X(neighborhood_upsample_backward, NeighborhoodUpsampleBackward) \
-  X(patch_embed, PatchEmbed)                                      \
-  X(patch_expand, PatchExpand)                                    \
-  X(patch_merge, PatchMerge)                                      \
-  X(rope, Rope)                                                   \
-  X(rope2d, Rope2d)                                               \
-  X(softmax, Softmax)                                             \
-  X(to_fp8, ToFp8)                                                \
-  X(token_embed, TokenEmbed)                                      \
-  X(upsample_add, UpsampleAdd)                                    \
-  X(window_attention, WindowAttention)                            \
-  X(window_block, WindowBlock)                                    \
-  X(window_block_backward, WindowBlockBackward)                   \
-  X(window_partition, WindowPartition)                            \
-  X(window_unpartition, WindowUnpartition)
+// A family lists a kernel that it has only for the CPU as `JAXOPS_CPU_ONLY(X, name, Op)`.
+#ifdef JAXOPS_GPU_MODULE
+#define JAXOPS_CPU_ONLY(X, name, Op)
+#else
+#define JAXOPS_CPU_ONLY(X, name, Op) X(name, Op)
+#endif
+
+#ifdef JAXOPS_WITH_TEST_KERNELS
+#include "tests/kernels/op.h"
+#else
+#define JAXOPS_TEST_KERNELS(X)
+#endif
+
+// Calls `X` with each kernel's name, and the struct of its op.h that checks a call.
+#define JAXOPS_KERNELS(X)        \
+  JAXOPS_ATTENTION_KERNELS(X)    \
+  JAXOPS_CONV_KERNELS(X)         \
+  JAXOPS_DEFORMABLE_KERNELS(X)   \
+  JAXOPS_DENSE_KERNELS(X)        \
+  JAXOPS_FP8_KERNELS(X)          \
+  JAXOPS_LAYOUT_KERNELS(X)       \
+  JAXOPS_NEIGHBORHOOD_KERNELS(X) \
+  JAXOPS_NORM_KERNELS(X)         \
+  JAXOPS_POOL_KERNELS(X)         \
+  JAXOPS_ROPE_KERNELS(X)         \
+  JAXOPS_WINDOW_KERNELS(X)       \
+  JAXOPS_TEST_KERNELS(X)

@@ -100,5 +100,7 @@ static nb::dict variants() {
 
 NB_MODULE(_jaxops_cpu, module) {
   jaxops::export_versions(module);
+  // CPU kernels keep their scratch themselves, and have no limits but their ops'.
+  jaxops::export_workspace(module, [](const auto&, jaxops::Call&) { return 0; });
   module.def("variants", &jaxops::variants);
 }

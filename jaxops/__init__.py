@@ -1,11 +1,14 @@
 """Fused vision kernels for JAX, and models built from them."""
 
 from jaxops import media, models, nn, ops
+from jaxops._core.choices import Choices
 from jaxops._core.export import export_checks
 from jaxops._core.selection import default_implementation
+from jaxops._core.tuning import tune
 from jaxops.models._saving import load, save
 
 __all__ = [
+    "Choices",
     "default_implementation",
     "export_checks",
     "load",
@@ -14,4 +17,5 @@ __all__ = [
     "nn",
     "ops",
     "save",
+    "tune",
 ]

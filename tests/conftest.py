@@ -24,6 +24,12 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 
 
+def pytest_itemcollected(item):
+    """What the reference computes does not depend on the back end."""
+    if hasattr(item, "callspec") and item.callspec.params.get("implementation") == "reference":
+        item.add_marker(pytest.mark.exhaustive)
+
+
 @pytest.fixture(autouse=True, scope="module")
 def _release_executables():
     """Each compiled program holds memory mappings, and a process may have only so many."""

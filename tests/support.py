@@ -1,11 +1,8 @@
 """Conformance cases, and helpers that many tests use."""
 
-import importlib
 import os
-import pkgutil
 import subprocess
 import sys
-from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -15,84 +12,65 @@ import numpy as np
 import pytest
 
 import jaxops
-from jaxops._core.op import registered_ops
+from jaxops import ops
+from jaxops._core.accuracy import TOLERANCE, relative_error
+from jaxops._core.apply import registered_ops
+from jaxops._core.device import Device
+from jaxops._core.samples import Random
+from jaxops.ops._samples.window import joined
+from tests.ops import oracles, window_oracles
 
 ROOT = Path(__file__).parent.parent
-TOLERANCE = {"float32": 1e-5, "float16": 2e-3, "bfloat16": 2e-2}
-BATCH = 8  # In an op's first case, exactly the arrays that start with this size have a batch.
 both = pytest.mark.parametrize(
     "implementation", [pytest.param("native", marks=pytest.mark.kernel), "reference"]
 )
-
-
-@dataclass(frozen=True)
-class Normal:
-    shape: tuple
-    scale: float = 1.0
-    mean: float = 0.0
-
-    def draw(self, rng, dtype, leading=()):
-        return (self.mean + self.scale * rng.standard_normal(leading + self.shape)).astype(dtype)
-
-
-@dataclass(frozen=True)
-class Flags:
-    shape: tuple
-    true: float = 0.7
-
-    def draw(self, rng, dtype, leading=()):
-        return rng.random(leading + self.shape) < self.true
-
-
-def normal(*shape, scale=1.0, mean=0.0):
-    return Normal(shape, scale, mean)
+# The operand that each of these arguments of `window_block` is packed into.
+_PACKED = dict.fromkeys(("norm1", "norm2"), "vectors")
+_PACKED |= dict.fromkeys(("expand", "qkv", "projection", "up", "down"), "matrices")
 
 
 class Case:
-    """One call of a public op. `oracle` takes the same arguments, as float64 NumPy arrays."""
+    """A sample, and the oracle of its op's name, which takes float64 NumPy arrays."""
 
-    def __init__(self, label, function, oracle, **arguments):
-        self.label, self.function, self._oracle = label, function, oracle
-        self.op = function.__name__
-        is_array = {
-            name: any(isinstance(leaf, Normal | Flags) for leaf in jax.tree.leaves(value))
-            for name, value in arguments.items()
-        }
-        self.options = {name: value for name, value in arguments.items() if not is_array[name]}
-        self._names = [name for name in arguments if is_array[name]]
-        self.arrays, self._tree = jax.tree.flatten([arguments[name] for name in self._names])
-        self.packs = {}  # The operand that an argument is packed into, if it shares one.
-        self.floats = [i for i, array in enumerate(self.arrays) if isinstance(array, Normal)]
+    def __init__(self, sample):
+        self.sample, self.op, self.arrays = sample, sample.op, sample.arrays
+        self.inputs, self.arguments = sample.inputs, sample.with_arrays
+        self.floats = [i for i, array in enumerate(self.arrays) if array.dtype != "bool"]
+        kernels = Device.default().library.kernels
+        self.has_kernel, self.has_backward = (self.op + end in kernels for end in ("", "_backward"))
 
     def __str__(self):
-        return f"{self.op}-{self.label}"
+        return str(self.sample)
 
     def count_operands(self, chosen):
         """How many of the kernel's operands hold the arrays that are `chosen`."""
         names = [
             name
-            for name, value in zip(self._names, self._tree.unflatten(self.arrays), strict=True)
-            for _ in jax.tree.leaves(value)
+            for name, value in self.sample.arguments.items()
+            for leaf in jax.tree.leaves(value)
+            if isinstance(leaf, Random)
         ]
-        return len({self.packs.get(name, i) for i, name in enumerate(names) if chosen[i]})
-
-    def inputs(self, dtype="float32", seed=0):
-        rng = np.random.default_rng(seed)
-        return [array.draw(rng, jnp.dtype(dtype)) for array in self.arrays]
+        packed = _PACKED if self.op == "window_block" else {}
+        return len({packed.get(name, i) for i, name in enumerate(names) if chosen[i]})
 
     def mixed_inputs(self, dtype):
         """The activations are in `dtype`, and the weights in f32."""
-        halved = max(len(registered_ops()[self.op].same_dtype), 1)
+        halved = max(len(registered_ops()[self.op].signature.same_dtype), 1)
         return self.inputs(dtype)[:halved] + self.inputs()[halved:]
 
-    def arguments(self, arrays):
-        return dict(zip(self._names, self._tree.unflatten(arrays), strict=True)) | self.options
-
     def using(self, implementation):
-        return lambda *xs: self.function(**self.arguments(xs), implementation=implementation)
+        """An op that has no kernel here runs its default. Integer results are made floats."""
+        choice = None if implementation == "native" and not self.has_kernel else implementation
+
+        def function(*arrays):
+            out = self.sample.run(ops, *arrays, implementation=choice)
+            return out.astype(arrays[0].dtype) if jnp.issubdtype(out.dtype, jnp.integer) else out
+
+        return function
 
     def oracle(self, *arrays):
-        return self._oracle(**self.arguments(widen(arrays)))
+        oracle = getattr(oracles, self.op, None) or getattr(window_oracles, self.op)
+        return joined(oracle(**self.arguments(widen(arrays))), np)
 
     def loss(self, implementation):
         """A scalar whose gradient differs for every output element, and is not constant."""
@@ -109,6 +87,10 @@ class Case:
         return jax.grad(self.loss(implementation), self.floats)
 
 
+def as_case(make_sample):
+    return lambda *arguments, **options: Case(make_sample(*arguments, **options))
+
+
 @cache  # So that all dtypes share one compiled reference.
 def pull_back(case, implementation):
     def gradients(cotangent, *inputs):
@@ -118,16 +100,6 @@ def pull_back(case, implementation):
     return gradients
 
 
-def collect_cases():
-    modules = pkgutil.iter_modules([str(ROOT / "tests/ops")], "tests.ops.")
-    return [case for m in modules for case in getattr(importlib.import_module(m.name), "CASES", ())]
-
-
-def first_cases(cases):
-    """Each op's first case, which is small and uses all its operands."""
-    return list({case.op: case for case in reversed(cases)}.values())
-
-
 def widen(arrays):
     return [x if x.dtype == bool else np.asarray(x).astype("float64") for x in arrays]
 
@@ -135,12 +107,6 @@ def widen(arrays):
 def in_float64(function, *arrays):
     with jax.enable_x64():
         return jax.device_get(jax.jit(function)(*widen(arrays)))
-
-
-def relative_error(got, want):
-    got, want = np.asarray(got).astype("float64"), np.asarray(want).astype("float64")
-    assert got.shape == want.shape
-    return np.linalg.norm(got - want) / max(np.linalg.norm(want), 1e-30)
 
 
 def assert_close(got, want, tolerance=TOLERANCE["float32"]):

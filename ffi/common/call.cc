@@ -17,7 +17,7 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-enum class Role { kInput, kMask, kIntegers, kOutput, kSum };
+enum class Role { kInput, kMask, kIntegers, kOutput, kIntegerOutput, kSum };
 
 struct Buffer {
   std::string name;
@@ -86,7 +86,7 @@ DType dtype_of(const Buffer& buffer, Role role, bool allows_fp8) {
     if (type != ffi::DataType::PRED) fail("`" + buffer.name + "` must be bool");
     return DType::kBool;
   }
-  if (role == Role::kIntegers) {
+  if (role == Role::kIntegers || role == Role::kIntegerOutput) {
     if (type != ffi::DataType::S32) fail("`" + buffer.name + "` must be int32");
     return DType::kS32;
   }
@@ -183,14 +183,14 @@ struct Call::State {
     Tensor tensor{};
     tensor.rank = static_cast<int>(merged.size());
     std::copy(merged.begin(), merged.end(), tensor.sizes);
-    Buffer* buffer = find(name, role == Role::kOutput || role == Role::kSum);
+    const bool is_output = role == Role::kOutput || role == Role::kIntegerOutput;
+    Buffer* buffer = find(name, is_output || role == Role::kSum);
     if (buffer == nullptr) {
       if (required) fail("`" + std::string(name) + "` is missing");
       return tensor;
     }
     check_axes(*buffer, axes);
-    if (role == Role::kOutput &&
-        !std::equal(batch.begin(), batch.end(), buffer->data.dimensions().begin())) {
+    if (is_output && !std::equal(batch.begin(), batch.end(), buffer->data.dimensions().begin())) {
       fail("`" + buffer->name + "` must span the whole batch");
     }
     buffer->claimed = true;
@@ -243,6 +243,9 @@ Tensor Call::output(const char* name, const char* axes) {
 }
 Tensor Call::optional_output(const char* name, const char* axes) {
   return state_->claim(name, axes, Role::kOutput, false);
+}
+Tensor Call::integer_output(const char* name, const char* axes) {
+  return state_->claim(name, axes, Role::kIntegerOutput, true);
 }
 Tensor Call::optional_sum(const char* name, const char* axes) {
   return state_->claim(name, axes, Role::kSum, false);
@@ -302,7 +305,7 @@ void Call::require(bool condition, const char* message) const {
 bool Call::start(const std::function<void(Bytes)>& zero) {
   bool has_work = false;
   for (const Buffer& buffer : state_->buffers) {
-    if (!buffer.claimed) fail("`" + buffer.name + "` is not one of its buffers, or comes twice");
+    if (!buffer.claimed) fail("it takes no `" + buffer.name + "`, or only one");
     if (!buffer.is_result || buffer.data.element_count() == 0) continue;
     if (buffer.is_sum) zero(bytes_of(buffer));
     has_work |= state_->items > 0 && buffer.name != "workspace";

@@ -24,6 +24,9 @@ struct Bytes {
   Index size;
 };
 
+// An aligned address that is not null, for the buffers of a call that is only asked about.
+JAXOPS_INLINE char* nowhere() { return reinterpret_cast<char*>(Index{1} << 20); }
+
 // `axes` has one character per axis after the batch: a digit is a fixed size, and a letter must
 // have one size wherever it appears. A '#' before a letter also admits 1. Every failed check
 // throws std::invalid_argument.
@@ -41,6 +44,7 @@ class Call {
   Tensor optional_integers(const char* name, const char* axes);
   Tensor output(const char* name, const char* axes);
   Tensor optional_output(const char* name, const char* axes);
+  Tensor integer_output(const char* name, const char* axes);
   // An f32 result that items add to, and so may share. It starts as zeros.
   Tensor optional_sum(const char* name, const char* axes);
   // The f32 result "workspace", which holds nothing before or after the call. Empty if left out.

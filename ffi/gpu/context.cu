@@ -14,30 +14,41 @@ Context::Context(void* stream, Bytes workspace, bool allow_tf32)
   throw_if_failed(JAXOPS_GPU(DeviceGetAttribute)(&warp_size_, kWarpSizeAttribute, device_));
 }
 
+Context Context::dry_run(bool allow_tf32) { return {{nowhere(), Index{1} << 60}, allow_tf32}; }
+
 int Context::processors() const {
+  if (is_dry_run()) return 1;
   int count;
   throw_if_failed(JAXOPS_GPU(DeviceGetAttribute)(&count, kProcessorCountAttribute, device_));
   return count;
 }
 
 void Context::zero(Bytes bytes) const {
+  if (is_dry_run()) return;
   throw_if_failed(JAXOPS_GPU(MemsetAsync)(bytes.data, 0, bytes.size, static_cast<Stream>(stream_)));
 }
 
 Tensor Context::take_rows(const Tensor& batch, Index width, DType dtype) {
   Tensor rows = batch;
-  rows.base = {width > 0 ? workspace_.data : nullptr, dtype};
+  rows.base = {width > 0 ? spare() : nullptr, dtype};
   Index elements = round_up(width, 16 / byte_width(dtype));
   for (int axis = 0; axis < rows.rank; ++axis) {
-    if (elements > workspace_.size / byte_width(dtype) / rows.sizes[axis]) {
+    if (elements > (workspace_.size - taken_) / byte_width(dtype) / rows.sizes[axis]) {
       throw std::invalid_argument("`workspace` is too small");
     }
     rows.strides[axis] = elements;
     elements *= rows.sizes[axis];
   }
-  workspace_.data += elements * byte_width(dtype);
-  workspace_.size -= elements * byte_width(dtype);
+  taken_ += elements * byte_width(dtype);
+  most_used_ = max(most_used_, taken_);
   return rows;
+}
+
+Index Context::room_for(Index wanted, Index floats) const {
+  const Index bytes = floats * Index{sizeof(float)};
+  const Index count = min(wanted, (workspace_.size - taken_) / bytes);
+  most_used_ = max(most_used_, taken_ + count * bytes);
+  return count;
 }
 
 Tensor with_inner_axis(const Tensor& tensor, Index size, Index stride) {

@@ -12,7 +12,10 @@ namespace jaxops::gpu {
 class Context {
  public:
   Context(void* stream, Bytes workspace, bool allow_tf32);
+  // One that calls no driver, launches nothing, and has as much workspace as is wanted.
+  static Context dry_run(bool allow_tf32);
 
+  bool is_dry_run() const { return device_ < 0; }
   void* stream() const { return stream_; }
   int warp_size() const { return warp_size_; }
   int processors() const;
@@ -22,13 +25,22 @@ class Context {
 
   // Takes a row of `width` elements from the workspace for each item of `batch`'s call.
   Tensor take_rows(const Tensor& batch, Index width, DType dtype);
-  // What has not been taken.
-  Bytes spare() const { return workspace_; }
+  // How many of `wanted` blocks of that many floats fit what has not been taken. There may be room
+  // for fewer than in the dry run, where XLA has split the call among devices.
+  Index room_for(Index wanted, Index floats) const;
+  // Where the part that has not been taken starts.
+  char* spare() const { return workspace_.data + taken_; }
+  // The most bytes of the workspace that have been taken, or found room in, at one time.
+  Index most_used() const { return most_used_; }
 
  private:
-  void* stream_;
+  Context(Bytes workspace, bool allow_tf32) : workspace_(workspace), allow_tf32_(allow_tf32) {}
+
+  void* stream_ = nullptr;
   Bytes workspace_;
-  int device_, warp_size_;
+  Index taken_ = 0;
+  mutable Index most_used_ = 0;
+  int device_ = -1, warp_size_ = 32;
   bool allow_tf32_;
 };
 

@@ -6,7 +6,7 @@
 
 namespace jaxops::gpu {
 
-// The last of each is a limit that jaxops/ops and docs/gpu.md repeat.
+// The last of each is a limit, which docs/gpu.md states.
 using HeadWidths = std::integer_sequence<int, 32, 64, 96, 128, 256>;
 using MlpWidths = std::integer_sequence<int, 64, 96, 192>;
 

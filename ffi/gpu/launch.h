@@ -24,6 +24,7 @@ template <class Kernel>
 void launch(const Context& context, Kernel kernel, Index blocks, int threads,
             int shared_bytes = 0) {
   static_assert(sizeof(Kernel) + sizeof(Index) <= 4096, "The parameters are too large.");
+  if (context.is_dry_run()) return;
   for (Index first = 0; first < blocks; first += kMostBlocks) {
     void* arguments[] = {&kernel, &first};
     throw_if_failed(launch_kernel(entry<Kernel>, arguments,

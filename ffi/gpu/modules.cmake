@@ -5,7 +5,8 @@ if(NOT JAXOPS_GPU MATCHES "^(auto|none|cuda|hip|cuda;hip|hip;cuda)$")
 endif()
 
 include(CheckLanguage)
-file(GLOB gpu_sources CONFIGURE_DEPENDS ffi/gpu/*.cu ffi/ops/*/*.cu)
+list(TRANSFORM kernel_folders APPEND /*.cu OUTPUT_VARIABLE patterns)
+file(GLOB gpu_sources CONFIGURE_DEPENDS ffi/gpu/*.cu ${patterns})
 
 # Sets `found` to whether the module for `name` is to be built, and `severity` to that of
 # a reason not to.

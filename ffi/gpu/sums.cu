@@ -4,7 +4,7 @@ namespace jaxops::gpu {
 namespace {
 
 constexpr Index kEnoughBlocks = 512;
-constexpr Index kLeastRows = 256;  // Of a part; `partial_sum_floats` in jaxops/ops has the same.
+constexpr Index kLeastRows = 256;  // Of a part.
 constexpr int kSumThreads = 256;
 constexpr int kLanes = 4;  // The columns of one thread.
 
@@ -71,10 +71,10 @@ Parts::Parts(const Context& context, const Grouping& by, const Tensor& sums, Ind
              Index blocks)
     : sums_(by(sums)), groups_(by.groups), members_(by.members), width_(width) {
   const Index wanted = min(ceil_div(kEnoughBlocks, groups_ * blocks), members_ / kLeastRows);
-  const Index room = context.spare().size / Index{sizeof(float)} / (groups_ * width);
-  rows_ = ceil_div(members_, max(min(wanted, room), 1));
+  // A single part goes straight to `sums`.
+  rows_ = ceil_div(members_, wanted > 1 ? max(context.room_for(wanted, groups_ * width), 1) : 1);
   cuts_ = ceil_div(members_, rows_);
-  if (cuts_.size() > 1) partials_ = reinterpret_cast<float*>(context.spare().data);
+  if (cuts_.size() > 1) partials_ = reinterpret_cast<float*>(context.spare());
 }
 
 void Parts::join(const Context& context) const {

@@ -1,1 +1,1 @@
-"""The one mechanism behind every op: see docs/architecture.md."""
+"""How an op's record becomes a JAX function. docs/architecture.md follows a call through it."""

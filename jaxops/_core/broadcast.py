@@ -8,7 +8,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core import primitives
-from jaxops._core.plan import broadcast_plan
 from jaxops._core.selection import resolve
 
 
@@ -23,7 +22,7 @@ def broadcast_against(x: Array, other: Array) -> Array:
     x, other = (jnp.expand_dims(each, range(rank - each.ndim)) for each in (x, other))
     if x.dtype == jnp.float64 or resolve(None) == "reference":
         return jnp.broadcast_arrays(x, other)[0]
-    return primitives.bind(broadcast_plan(rank), [lax.stop_gradient(other), x])[0]
+    return primitives.bind(primitives.broadcast_call(rank), [lax.stop_gradient(other), x])[0]
 
 
 def broadcast_to(x: Array, shape: tuple[int, ...]) -> Array:

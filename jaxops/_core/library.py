@@ -29,7 +29,7 @@ _allow_partitioning = functools.cache(jax.ffi.register_ffi_target_as_batch_parti
 class Library:
     """One native module. `module` is `None` if it cannot be used."""
 
-    kind: str  # The key of an op's `prefer_reference`.
+    kind: str  # "cpu" or "gpu", as an op's rules name it.
 
     def __init__(self, title: str, module_name: str, build_option: str = "") -> None:
         self.title = title
@@ -136,23 +136,5 @@ def platform_of(device: Any) -> str:
 
 
 @functools.cache
-def _warn_once(problem: str) -> None:
+def warn_once(problem: str) -> None:
     warnings.warn(f"{problem} Until then, slower plain JAX is used.", RuntimeWarning, stacklevel=2)
-
-
-def has_kernel(kernel: str, platform: str, *, required: bool) -> bool:
-    """Whether `kernel` can run on `platform`. If `required`, raises where it cannot."""
-    if library := LIBRARIES.get(platform):
-        problem = library.problem()
-        if problem and required:
-            raise RuntimeError(problem)
-        if problem:
-            _warn_once(problem)
-        elif kernel in library.kernels:
-            return True
-    if required:
-        raise NotImplementedError(
-            f"{kernel}: there is no native kernel for {platform}. "
-            'Pass `implementation=None` or "reference".'
-        )
-    return False

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import Literal
 
-from jaxops._core.placement import varying_alike
+from jaxops._core.sharding.placement import varying_alike
 from jaxops._core.symbolic import is_known, typical
 
 _FEW_TERMS = 16  # Up to this many are simply added one after another.

@@ -1,4 +1,4 @@
-"""The choice between a native kernel and the reference."""
+"""What a caller may force: the `implementation` argument, and its default for a whole program."""
 
 import contextlib
 import os
@@ -7,6 +7,7 @@ from typing import Literal, TypeAlias
 
 import jax
 
+# "native" forces kernels, "reference" forces exact plain JAX, and `None` leaves it to `dispatch`.
 Implementation: TypeAlias = Literal["native", "reference"] | None
 
 # Part of `jax.jit`'s cache key, so a function traced under one choice is not reused under another.

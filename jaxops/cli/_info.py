@@ -2,14 +2,26 @@
 
 import argparse
 import platform
+import textwrap
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 from importlib import metadata
+from typing import Any
 
 import jax
+from jax.extend.core import jaxprs_in_params
 
-from jaxops._core import library
-from jaxops._core.op import registered_ops
-from jaxops._core.plan import Declaration
+from jaxops import ops
+from jaxops._core import choices, dispatch, library
+from jaxops._core.apply import registered_ops
+from jaxops._core.device import Device
+from jaxops._core.op import Op
+from jaxops._core.samples import Tag
 from jaxops._core.selection import resolve
+
+TITLES = {"kernel": "the kernel", "parts": "smaller ops", "plain": "plain JAX"}
 
 
 def _version(package: str) -> str:
@@ -19,19 +31,39 @@ def _version(package: str) -> str:
         return "(not installed)"
 
 
-def _kernel(op: Declaration, backend: str) -> str:
-    choice, native = resolve(None), library.LIBRARIES.get(backend)
-    if choice == "reference":
-        return "reference (JAXOPS_IMPLEMENTATION)"
-    if native is None or native.problem() or op.name not in native.kernels:
-        return f"{'none' if choice else 'reference'} (no {backend} kernel)"
-    preference = None if choice else op.prefer_reference.get(native.kind)
-    if preference and preference.when is None:
-        return f"reference ({preference.reason})"
-    text = "native, with a backward kernel" if op.has_backward else "native"
-    if preference is None:
-        return text
-    return f"{text} ({'smaller ops' if preference.instead else 'reference'} {preference.reason})"
+def example(op: Op) -> tuple[Any, list]:
+    """The call that the op's first sample makes, and the types of its operands."""
+    sample = op.samples_for(Tag.TRANSFORMS | Tag.VERIFY)[0]
+    jaxpr = jax.make_jaxpr(partial(sample.run, ops))(*sample.types()).jaxpr
+    (equation,) = _equations(jaxpr, f"jaxops_{op.name}")
+    return equation.params["call"], [x.aval for x in equation.invars]
+
+
+def _equations(jaxpr: Any, name: str) -> Iterator[Any]:
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == name:
+            yield equation
+        for inner in jaxprs_in_params(equation.params):
+            yield from _equations(inner, name)
+
+
+def _explain(op: Op, device: Device) -> Iterator[str]:
+    """What the op's first sample takes, and each rule that could give a call another choice."""
+    if resolve(None) == "reference":
+        yield "the reference, as JAXOPS_IMPLEMENTATION says"
+        return
+    call, types = example(op)
+    try:
+        alone, paired = (dispatch.choose(c, types, device) for c in (call, replace(call, wrt=(0,))))
+    except RuntimeError as error:
+        yield f"none: {error}"
+        return
+    yield f"{TITLES[alone.choice]} ({alone.reason})"
+    if paired.choice != alone.choice:
+        yield f"under a gradient, {TITLES[paired.choice]} ({paired.reason})"
+    for rule in op.rules if device.library and not resolve(None) else ():
+        if device.library and rule.kind == device.library.kind and rule.reason != alone.reason:
+            yield f"but {TITLES[rule.choice]} {rule.reason}"
 
 
 def print_setup() -> None:
@@ -50,10 +82,15 @@ def print_setup() -> None:
 
 
 def info(_: argparse.Namespace) -> None:
-    """Show versions, devices, the kernels that were built, and which one each op uses."""
-    backend = library.platform_of(jax.devices()[0])
-    kernels = {name: _kernel(op, backend) for name, op in sorted(registered_ops().items())}
+    """Show versions, devices, the kernels that were built, and what each op uses and why."""
+    device, table = Device.default(), choices.active()
+    with warnings.catch_warnings(action="ignore"):  # The set-up says why kernels cannot be used.
+        lines = {name: list(_explain(op, device)) for name, op in registered_ops().items()}
     print_setup()
-    print(f"\nOn {backend}:")
-    for name, value in kernels.items():
-        print(f"{name:28}{value}")
+    print(f"\nOn {device}:")
+    for name, (first, *others) in lines.items():
+        print(f"{name:28}{first}")
+        for line in others:
+            print(textwrap.fill(line, 100, initial_indent=" " * 28, subsequent_indent=" " * 30))
+    if table is not None:
+        print(f"\n{choices.VARIABLE} overrules these. {table!r}")

@@ -11,10 +11,10 @@ from jaxtyping import Array, Float
 
 from jaxops import ops
 from jaxops._core.broadcast import broadcast_against, scaled, widened
-from jaxops._core.op import as_array
-from jaxops._core.placement import gathered
 from jaxops._core.pytree import pytree, static
 from jaxops._core.selection import Implementation, scope
+from jaxops._core.sharding.placement import gathered
+from jaxops._core.signature import as_array
 from jaxops.checkpoint._folder import Checkpoint
 from jaxops.checkpoint._settings import Settings
 from jaxops.checkpoint._state_dict import StateDict

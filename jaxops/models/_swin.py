@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxops import ops
-from jaxops._core.op import as_array
 from jaxops._core.pytree import pytree, static
 from jaxops._core.selection import Implementation, scope
+from jaxops._core.signature import as_array
 from jaxops.checkpoint._folder import Checkpoint
 from jaxops.checkpoint._settings import Settings
 from jaxops.checkpoint._state_dict import StateDict
@@ -119,7 +119,6 @@ class Swin:
 
         Args:
           key: Turns stochastic depth on, at the checkpoint's rates.
-          implementation: "native" (never falls back), "reference", or the best.
         """
         shape, inputs = as_array("Swin", "pixels", pixels).shape, self.embedding.kernel.shape[2]
         if len(shape) < 3 or shape[-1] != inputs or 0 in shape[-3:]:

@@ -12,9 +12,9 @@ from jaxtyping import Array, Float, Int
 
 from jaxops import ops
 from jaxops._core import options
-from jaxops._core.op import as_array
 from jaxops._core.pytree import pytree, static
 from jaxops._core.selection import Implementation, scope
+from jaxops._core.signature import as_array
 from jaxops.nn import PackedWindowBlock, WindowBlock
 from jaxops.nn._window import dense_pair, pair_to_fp8
 from jaxops.ops._window.layout import Pair
@@ -191,7 +191,6 @@ class WindowUNet:
           x: An "fp8" net takes FP8 too, and then returns f16.
           frame: Chooses the windows' offsets, which cycle over a video. It may be traced.
           key: Turns stochastic depth on.
-          implementation: "native" (never falls back), "reference", or the best.
         """
         x = as_array(_NAME, "x", x)
         if x.ndim < 3 or x.shape[-1] != self.inputs:

@@ -11,10 +11,9 @@ from jaxtyping import Array, Bool, Float
 from jaxops import ops
 from jaxops._core import options
 from jaxops._core.broadcast import widened
-from jaxops._core.op import as_array
 from jaxops._core.pytree import pytree, static
 from jaxops._core.selection import Implementation, scope
-from jaxops._core.signature import Spec, match
+from jaxops._core.signature import Spec, as_array, match
 from jaxops.nn._layers import Linear, split_heads
 from jaxops.ops._deformable import LevelShapes, Sampling, is_discrete, level_sizes, point_counts
 from jaxops.ops._fused_deformable import check_references, place_points

@@ -14,10 +14,10 @@ from jaxtyping import Array, Float
 from jaxops import ops
 from jaxops._core import options
 from jaxops._core.broadcast import widened
-from jaxops._core.op import as_array
-from jaxops._core.placement import gathered
 from jaxops._core.pytree import pytree, static
 from jaxops._core.selection import Implementation
+from jaxops._core.sharding.placement import gathered
+from jaxops._core.signature import as_array
 from jaxops.nn._layers import split_heads
 from jaxops.ops._fp8 import round_to_f16
 from jaxops.ops._window.block import Kind, Offset, kind_code

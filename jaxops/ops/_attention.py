@@ -11,15 +11,15 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxops._core import options
+from jaxops._core.apply import define_op
 from jaxops._core.broadcast import broadcast_against, broadcast_to, scaled, widened
-from jaxops._core.op import as_array, define_op
-from jaxops._core.placement import reshape_items
-from jaxops._core.plan import Composition, Preference
+from jaxops._core.op import Decomposition, Op, Rule
 from jaxops._core.selection import Implementation, scope
+from jaxops._core.signature import Signature, as_array
 from jaxops.ops import _int8
-from jaxops.ops._math import halved, partition, plus, pool_cells, unpartition
-
-_WIDEST_GPU_HEAD = 256  # The last of `HeadWidths` in ffi/gpu/instances.h.
+from jaxops.ops._math import halved, partition, plus, pool_cells, reshape_items, unpartition
+from jaxops.ops._products import WITHOUT_MATRIX_UNITS, wide_einsum
+from jaxops.ops._samples import attention as samples
 
 
 def _attention_reference(
@@ -31,6 +31,7 @@ def _attention_reference(
     key_valid: Array | None = None,
     *,
     scale: float,
+    factor_dtype: Any,
     is_causal: bool = False,
 ) -> Array:
     keeps = [] if mask is None else [mask]
@@ -41,43 +42,47 @@ def _attention_reference(
         keeps.append(jnp.tri(len(q), len(k), dtype=bool)[None])
     if bias is not None:
         keeps.append(bias != -jnp.inf)
-    scores = plus(jnp.einsum("qhd,khd->hqk", q * scale, k), bias)
+    scores = plus(wide_einsum("qhd,khd->hqk", q, k, factor_dtype) * scale, bias)
     for keep in keeps:
         scores = jnp.where(keep, scores, -jnp.inf)
     peak = lax.stop_gradient(scores).max(-1, keepdims=True, initial=-jnp.inf)
     weights = jnp.exp(scores - jnp.where(peak == -jnp.inf, 0, peak))
     total = weights.sum(-1).T[..., None]
-    return jnp.einsum("hqk,khe->qhe", weights, v) / jnp.where(total == 0, 1, total)
-
-
-def _suits_no_gpu_kernel(q: Any, k: Any, **_: Any) -> bool:
-    """With few queries, few warps would walk all the keys, and the scores are small anyway."""
-    return q.shape[-1] > _WIDEST_GPU_HEAD or (q.shape[-3] <= 16 and k.shape[-3] >= 1024)
+    return wide_einsum("hqk,khe->qhe", weights, v, factor_dtype) / jnp.where(total == 0, 1, total)
 
 
 _attention = define_op(
-    "attention",
-    inputs={
-        "q": "*b q h d",
-        "k": "*b k h d",
-        "v": "*b k h dv",
-        "bias": "*#b #h #q #k",
-        "mask": "*#b #h #q #k",
-        "key_valid": "*#b k",
-    },
-    output="*b q h dv",
-    optional=("bias", "mask", "key_valid"),
-    dtypes={"mask": ("bool",), "key_valid": ("bool",)},
-    same_dtype=("q", "k", "v"),
-    reference=_attention_reference,
-    prefer_reference={
-        "gpu": Preference("for very wide heads, or few queries on many keys", _suits_no_gpu_kernel)
-    },
-    has_backward=True,
-    # The log-sum-exp, as a shift and 1 / sum. In one float, a large bias would swallow the sum.
-    saved={"statistics": "*b q h 2"},
-    gpu_workspace=lambda role, q, **_: 4 * q.shape[-3] * q.shape[-2] * (role == "backward"),
-    splits="h",
+    Op(
+        "attention",
+        Signature(
+            {
+                "q": "*b q h d",
+                "k": "*b k h d",
+                "v": "*b k h dv",
+                "bias": "*#b #h #q #k",
+                "mask": "*#b #h #q #k",
+                "key_valid": "*#b k",
+            },
+            "*b q h dv",
+            optional=("bias", "mask", "key_valid"),
+            dtypes={"mask": ("bool",), "key_valid": ("bool",)},
+            same_dtype=("q", "k", "v"),
+            # The log-sum-exp, as a shift and 1 / sum. In one float, a large bias would swallow it.
+            saved={"statistics": "*b q h 2"},
+        ),
+        _attention_reference,
+        samples.ATTENTION,
+        rules=[
+            Rule(
+                "gpu",
+                "for up to 16 queries on 1,024 keys or more, where few warps would have work",
+                lambda q, k, **_: q.shape[-3] <= 16 and k.shape[-3] >= 1024,
+            ),
+            WITHOUT_MATRIX_UNITS,
+        ],
+        multiplies=True,
+        splits="h",
+    )
 )
 
 
@@ -90,6 +95,7 @@ def _in_windows(
     pool_queries: bool,
     scale: float,
     int8: bool,
+    factor_dtype: Any,
 ) -> Array:
     """Window attention, from an `attend` that takes a batch of windows."""
     # The part of a window that is larger than the whole map holds only padding. As in the kernel,
@@ -120,7 +126,8 @@ def _in_windows(
     if int8:
         q, k, v = map(widened, (q, k, v))
         q, k = _int8.round_around_zero(q, -1), _int8.round_within_range(k)
-    out = attend(q, k, v, bias=bias, scale=scale).astype(qkv.dtype)
+        factor_dtype = q.dtype  # Half precision does not hold these codes times their scales.
+    out = attend(q, k, v, bias=bias, scale=scale, factor_dtype=factor_dtype).astype(qkv.dtype)
     out = reshape_items(out, axis + 1, (rows // cell, columns // cell, *heads))
     return unpartition(out, h // cell, w // cell, axis)
 
@@ -129,7 +136,7 @@ def _each_by_reference(q: Array, k: Array, v: Array, **shared: Any) -> Array:
     return jax.vmap(lambda *window: _attention_reference(*window, **shared))(q, k, v)
 
 
-def _each_by_op(q: Array, k: Array, v: Array, **shared: Any) -> Array:
+def _each_by_op(q: Array, k: Array, v: Array, factor_dtype: Any, **shared: Any) -> Array:
     return attention(q, k, v, **shared)
 
 
@@ -144,20 +151,21 @@ def _window_attention_sizes(
 
 
 _window_attention = define_op(
-    "window_attention",
-    inputs={"qkv": "*b rows columns 3 h d", "pad": "3 h d"},
-    output="*b y x h d",
-    optional=("pad",),
-    derive=_window_attention_sizes,
-    reference=partial(_in_windows, _each_by_reference),
-    prefer_reference={
-        "gpu": Preference(
-            "for very wide heads, and in int8",
-            lambda qkv, int8, **_: int8 or qkv.shape[-1] > _WIDEST_GPU_HEAD,
-        )
-    },
-    factors=("pad",),
-    composition=Composition(partial(_in_windows, _each_by_op)),
+    Op(
+        "window_attention",
+        Signature(
+            {"qkv": "*b rows columns 3 h d", "pad": "3 h d"},
+            "*b y x h d",
+            optional=("pad",),
+            derive=_window_attention_sizes,
+        ),
+        partial(_in_windows, _each_by_reference),
+        samples.WINDOW_ATTENTION,
+        Decomposition(partial(_in_windows, _each_by_op)),
+        rules=[WITHOUT_MATRIX_UNITS],
+        multiplies=True,
+        gpu_factors=("pad",),
+    )
 )
 
 
@@ -203,7 +211,6 @@ def attention(
       is_causal: Whether query `i` sees only keys up to `i`.
       key_valid: False for keys to leave out altogether. Their `k` and `v` may hold anything, NaN
         included, and runs of them cost no time.
-      implementation: "native" (never falls back), "reference", or the best.
     """
     q, k, v = (as_array("attention", name, x) for name, x in (("q", q), ("k", k), ("v", v)))
     heads, groups, of_values = (x.shape[-2] if x.ndim >= 3 else 0 for x in (q, k, v))
@@ -254,7 +261,6 @@ def window_attention(
         height and width. The map and the window must then be even.
       int8: Rounds each query and key of a head to 8 bits, as `linear` does its factors. It is meant
         for large windows, on a CPU.
-      implementation: "native" (never falls back), "reference", or the best.
     """
     name = "window_attention"
     rows, columns = options.pair(name, "window", window, 1)

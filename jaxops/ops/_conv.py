@@ -1,6 +1,5 @@
 """Two-dimensional convolutions."""
 
-import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal, TypeAlias
@@ -11,22 +10,14 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxops._core import options
+from jaxops._core.apply import define_op
 from jaxops._core.broadcast import added, widened
-from jaxops._core.op import as_array, define_op
-from jaxops._core.plan import Composition, Preference
+from jaxops._core.op import Decomposition, Op, Rule
 from jaxops._core.selection import Implementation
-from jaxops.ops._math import (
-    Activation,
-    activate,
-    activation_code,
-    in_dtype_of_weight,
-    map_sizes,
-    normalize,
-    partial_sum_floats,
-    plus,
-    row_floats,
-)
-from jaxops.ops._norm import layer_norm
+from jaxops._core.signature import Signature, as_array
+from jaxops.ops._math import Activation, activate, activation_code, map_sizes, normalize, plus
+from jaxops.ops._products import multiply
+from jaxops.ops._samples import conv as samples
 
 Pair: TypeAlias = int | tuple[int, int]
 Padding: TypeAlias = int | tuple[Pair, Pair]
@@ -99,19 +90,7 @@ def _group_norm(x: Array, scale: Array, bias: Array | None, groups: int, eps: fl
     return plus(x * scale[None, None], bias)
 
 
-def _group_norm_by_ops(x: Array, scale: Array, bias: Array, groups: int, eps: float) -> Array:
-    """On a CPU, XLA's own sums would follow the thread count."""
-    h, w, c = x.shape
-    rows = jnp.moveaxis(x.reshape(h * w, groups, c // groups), 1, 0)
-    ones = jnp.ones(x.size // groups, x.dtype)
-    rows = layer_norm(rows.reshape(groups, -1), ones, 0 * ones, eps=eps).reshape(rows.shape)
-    return conv2d(
-        jnp.moveaxis(rows, 0, 1).reshape(x.shape), scale[None, None, None], bias, groups=c
-    )
-
-
 def _around(
-    group_norm: Callable[..., Array],
     convolve: Callable[..., Array],
     x: Array,
     kernel: Array,
@@ -124,19 +103,20 @@ def _around(
     x = widened(x)
     if norm_scale is not None and x.size:
         scale, shift = jax.tree.map(lambda y: y.astype(x.dtype), (norm_scale, norm_bias))
-        x = group_norm(x, scale, shift, o["norm_groups"], o["eps"])
+        x = _group_norm(x, scale, shift, o["norm_groups"], o["eps"])
     x = activate(x, o["pre_activation"])
     if o["reflect"]:
         x = jnp.pad(x, [(o["top"], o["bottom"]), (o["left"], o["right"]), (0, 0)], "reflect")
         o |= dict.fromkeys(("top", "bottom", "left", "right"), 0)
-    return activate(convolve(x, kernel, bias, o["groups"], o), o["activation"])
+    return activate(widened(convolve(x, kernel, bias, o["groups"], o)), o["activation"])
 
 
-def _by_reference(x: Array, kernel: Array, bias: Any, groups: int, o: Mapping[str, int]) -> Array:
-    return plus(in_dtype_of_weight(partial(_convolve, groups=groups, o=o), x, kernel), bias)
+def _by_reference(x: Array, kernel: Array, bias: Any, groups: int, o: Mapping[str, Any]) -> Array:
+    product = partial(_convolve, groups=groups, o=o)
+    return plus(multiply(product, x, kernel, o["factor_dtype"]), bias)
 
 
-def _by_op(x: Array, kernel: Array, bias: Any, groups: int, o: Mapping[str, int]) -> Array:
+def _by_op(x: Array, kernel: Array, bias: Any, groups: int, o: Mapping[str, Any]) -> Array:
     stride, padding = (
         (o["stride_y"], o["stride_x"]),
         ((o["top"], o["bottom"]), (o["left"], o["right"])),
@@ -150,12 +130,11 @@ def _is_fused(norm_scale: Any = None, **o: Any) -> bool:
     )
 
 
-def _is_beyond_gpu_backward(**o: Any) -> bool:
-    return _is_fused(**o) or (o["groups"] > 1 and _mixes_channels(**o))
+def _around_bare_op(**arguments: Any) -> Array:
+    def convolve(x: Array, *rest: Any) -> Array:
+        return _by_op(x.astype(arguments["factor_dtype"]), *rest)
 
-
-def _in_gpu_parts(**arguments: Any) -> Array:
-    return _around(_group_norm, _by_op if _is_fused(**arguments) else _by_reference, **arguments)
+    return _around(convolve, **arguments)
 
 
 def _conv2d_sizes(sizes: Mapping[str, int], groups: int, **geometry: int) -> dict[str, int]:
@@ -183,49 +162,34 @@ def _conv2d_sizes(sizes: Mapping[str, int], groups: int, **geometry: int) -> dic
     return _output_size(*size, sizes, geometry)
 
 
-def _workspace(role: str, x: Any, kernel: Any, norm_scale: Any = None, **o: Any) -> int:
-    """See gpu_input.cu and gpu_backward.cu in ffi/ops/conv."""
-    (h, w, c), (i, j, _, outputs) = x.shape[-3:], kernel.shape[-4:]
-    if role == "backward":
-        rows, columns = _output_size(h, w, {"i": i, "j": j}, o).values()
-        parts = (
-            rows
-            * columns
-            * partial_sum_floats(math.prod(x.shape[:-3]) * rows * columns, j * c, outputs)
-        )
-        if not _mixes_channels(x, kernel, o["groups"]):
-            return rows * row_floats(i * j * c, "f4") + rows * columns * -(-c // 256)
-        return rows * columns * row_floats(j * c, "f4") + row_floats(h * w * c, "f4") + parts
-    if norm_scale is None and not o["pre_activation"]:
-        return 0
-    return row_floats(h * w * c, x.dtype) + row_floats(
-        3 * o["norm_groups"] * -(-h * w // 1024), "f4"
-    )
-
-
-def _mixes_channels(x: Any, kernel: Any, groups: int, **_: Any) -> bool:
-    return not groups == x.shape[-1] == kernel.shape[-1]
-
-
 _conv2d = define_op(
-    "conv2d",
-    inputs={"x": "*b h w c", "kernel": "i j g o", "bias": "o", "norm_scale": "c", "norm_bias": "c"},
-    output="*b y x o",
-    optional=("bias", "norm_scale", "norm_bias"),
-    gpu_workspace=_workspace,
-    derive=_conv2d_sizes,
-    reference=partial(_around, _group_norm, _by_reference),
-    has_backward=True,
-    backward_limits={
-        "cpu": Preference(
-            "around a bare convolution", _is_fused, partial(_around, _group_norm_by_ops, _by_op)
+    Op(
+        "conv2d",
+        Signature(
+            {
+                "x": "*b h w c",
+                "kernel": "i j g o",
+                "bias": "o",
+                "norm_scale": "c",
+                "norm_bias": "c",
+            },
+            "*b y x o",
+            optional=("bias", "norm_scale", "norm_bias"),
+            derive=_conv2d_sizes,
         ),
-        "gpu": Preference(
-            "around a bare one that is dense or depthwise", _is_beyond_gpu_backward, _in_gpu_parts
-        ),
-    },
-    prefer_reference={"gpu": Preference("unless depthwise", _mixes_channels)},
-    factors=("kernel",),
+        partial(_around, _by_reference),
+        samples.CONV2D,
+        Decomposition(_around_bare_op, _is_fused, is_per_item=True),
+        rules=[
+            Rule(
+                "gpu",
+                "unless it is depthwise, since the vendor's library is tuned for the others",
+                lambda x, kernel, groups, **_: not groups == x.shape[-1] == kernel.shape[-1],
+            )
+        ],
+        multiplies=True,
+        gpu_factors=("kernel",),
+    )
 )
 
 
@@ -236,7 +200,7 @@ def _embed_patches(
     bias: Array | None,
     position: Array | None,
     planar: bool,
-    **geometry: int,
+    **geometry: Any,
 ) -> Array:
     pixels = jnp.moveaxis(pixels, -3, -1) if planar else pixels
     return added(convolve(pixels, kernel, bias, 1, geometry), position)
@@ -259,15 +223,21 @@ def _patch_embed_sizes(sizes: Mapping[str, int], planar: bool, **geometry: Any) 
 
 
 _patch_embed = define_op(
-    "patch_embed",
-    inputs={"pixels": "*b h w c", "kernel": "i j g o", "bias": "o", "position": "*#b y x o"},
-    output="*b y x o",
-    optional=("bias", "position"),
-    derive=_patch_embed_sizes,
-    reference=partial(_embed_patches, _by_reference),
-    composition=Composition(partial(_embed_patches, _by_op)),
-    prefer_reference={"gpu": Preference("a dense convolution, which the vendor's library tunes")},
-    factors=("kernel",),
+    Op(
+        "patch_embed",
+        Signature(
+            {"pixels": "*b h w c", "kernel": "i j g o", "bias": "o", "position": "*#b y x o"},
+            "*b y x o",
+            optional=("bias", "position"),
+            derive=_patch_embed_sizes,
+        ),
+        partial(_embed_patches, _by_reference),
+        samples.PATCH_EMBED,
+        Decomposition(partial(_embed_patches, _by_op)),
+        rules=[Rule("gpu", "always, since the vendor's library is tuned for dense convolutions")],
+        multiplies=True,
+        gpu_factors=("kernel",),
+    )
 )
 
 
@@ -298,7 +268,6 @@ def conv2d(
       norm: The (scale, bias) of a group norm of `x`. Each of `norm_groups` runs of channels is
         normalised over the whole image, with `eps` added to its variance.
       pre_activation: Applied after that norm, and before the padding.
-      implementation: "native" (never falls back), "reference", or the best.
     """
     if not isinstance(padding_mode, str) or padding_mode not in ("zeros", "reflect"):
         raise ValueError(
@@ -339,7 +308,6 @@ def patch_embed(
       stride, padding: As in `conv2d`.
       planar: Whether `pixels` is `[*b, c, h, w]`. The output has its channels last either way.
       position: Added to the tokens.
-      implementation: "native" (never falls back), "reference", or the best.
     """
     return _patch_embed(
         pixels,

@@ -1,6 +1,5 @@
 """Multi-scale deformable attention."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypeAlias
 
@@ -10,16 +9,18 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxops._core import options
-from jaxops._core.op import as_array, define_op
+from jaxops._core.apply import define_op
+from jaxops._core.op import Op
 from jaxops._core.selection import Implementation
-from jaxops._core.signature import Spec, match
-from jaxops.ops._math import computed_once, row_floats
+from jaxops._core.signature import Signature, Spec, as_array, match
+from jaxops.ops._math import computed_once
+from jaxops.ops._samples import deformable as samples
 
 LevelShapes: TypeAlias = Sequence[tuple[int, int]]
 Sampling: TypeAlias = Literal["bilinear", "discrete"]
 Sizes: TypeAlias = tuple[int, ...]
 
-# ffi/ops/deformable/op.h has the same limits.
+# Within these, f32 tells the pixels of a side apart and int32 counts all of them.
 _MOST_LEVELS, _LONGEST_SIDE, _MOST_PIXELS = 16, 2**22, 2**29 - 1
 
 
@@ -125,27 +126,18 @@ def _sizes(sizes: Mapping[str, int], rows: Sizes, columns: Sizes, points: Sizes,
     return {}
 
 
-def _workspace(
-    role: str, value: Any, weights: Any, rows: Sizes, columns: Sizes, deterministic: bool, **_: Any
-) -> int:
-    """See ffi/ops/deformable/gpu_backward.cu."""
-    if role == "forward":
-        return 0
-    if not deterministic:
-        return row_floats(math.prod(value.shape[-3:]), "f4")
-    cells = sum((h + 1) * (w + 1) + 1 for h, w in zip(rows, columns, strict=True))
-    return value.shape[-2] * row_floats(4 * weights.shape[-3] * weights.shape[-1] + cells, "f4")
-
-
 _deformable_attention = define_op(
-    "deformable_attention",
-    inputs={"value": "*b s h d", "locations": "*b q h t 2", "weights": "*b q h t"},
-    output="*b q h d",
-    derive=_sizes,
-    reference=sample_pyramid,
-    has_backward=True,
-    gpu_workspace=_workspace,
-    splits="q",
+    Op(
+        "deformable_attention",
+        Signature(
+            {"value": "*b s h d", "locations": "*b q h t 2", "weights": "*b q h t"},
+            "*b q h d",
+            derive=_sizes,
+        ),
+        sample_pyramid,
+        samples.DEFORMABLE,
+        splits="q",
+    )
 )
 
 _BY_LEVEL = {"value": "*b s h d", "locations": "*b q h l p 2", "weights": "*b q h l p"}
@@ -174,7 +166,6 @@ def deformable_attention(
       sampling: "discrete" reads the one pixel `floor(x * width + 0.5)`, clamped to the level, as
         RT-DETRv2 and D-FINE can. The locations' gradient is then zero.
       deterministic: False lets a GPU add up the gradient of `value` with atomics, in any order.
-      implementation: "native" (never falls back), "reference", or the best.
     """
     op = "deformable_attention"
     rows, columns = level_sizes(op, level_shapes)

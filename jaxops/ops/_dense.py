@@ -9,30 +9,22 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxops._core import options, ordering
-from jaxops._core.op import define_op
-from jaxops._core.plan import Preference
+from jaxops._core.apply import define_op
+from jaxops._core.op import Op, Rule
 from jaxops._core.selection import Implementation
+from jaxops._core.signature import Signature
 from jaxops.ops import _int8
-from jaxops.ops._math import (
-    Activation,
-    activate,
-    activation_code,
-    in_dtype_of_weight,
-    normalize,
-    partial_sum_floats,
-    plus,
-    row_floats,
-)
+from jaxops.ops._math import Activation, activate, activation_code, normalize, plus
+from jaxops.ops._products import WITHOUT_MATRIX_UNITS, multiply
+from jaxops.ops._samples import dense as samples
 
 Norm: TypeAlias = tuple[Float[Array, "k"], Float[Array, "k"]]
 
-_WIDEST_GPU_MLP = 192  # The last of `MlpWidths` in ffi/gpu/instances.h.
 
-
-def _product(x: Array, weight: Array, int8: bool) -> Array:
+def _product(x: Array, weight: Array, int8: bool, factor_dtype: Any) -> Array:
     if int8:
-        return _int8.round_within_range(x) @ _int8.round_around_zero(weight.astype(x.dtype), 0)
-    return in_dtype_of_weight(jnp.matmul, x, weight)
+        return _int8.round_within_range(x) @ _int8.round_around_zero(weight, 0)
+    return multiply(jnp.matmul, x, weight, factor_dtype)
 
 
 def _linear_reference(
@@ -45,8 +37,9 @@ def _linear_reference(
     activation: int,
     eps: float,
     int8: bool,
+    factor_dtype: Any,
 ) -> Array:
-    product = _product(normalize(x, norm_scale, norm_bias, eps), weight, int8)
+    product = _product(normalize(x, norm_scale, norm_bias, eps), weight, int8, factor_dtype)
     return plus(activate(plus(product, bias), activation), residual)
 
 
@@ -60,7 +53,8 @@ def _mlp_reference(
     **first_layer: Any,
 ) -> Array:
     hidden = _linear_reference(x, weight1, bias1, residual=None, **first_layer)
-    return plus(plus(_product(hidden, weight2, first_layer["int8"]), bias2), residual)
+    product = _product(hidden, weight2, first_layer["int8"], first_layer["factor_dtype"])
+    return plus(plus(product, bias2), residual)
 
 
 def _check_terms(sizes: Mapping[str, int], int8: bool, **_: Any) -> dict[str, int]:
@@ -68,14 +62,13 @@ def _check_terms(sizes: Mapping[str, int], int8: bool, **_: Any) -> dict[str, in
     return {}
 
 
-def _is_bare_and_thin(x: Any, weight: Any, activation: int, **others: Any) -> bool:
-    """Where there is little to fuse, and too little arithmetic to repay the kernel's overheads."""
-    if (
-        not x.dtype == weight.dtype == "float32"
-        or activation
-        or others["int8"]
-        or "norm_scale" in others
-    ):
+def _is_bare_and_thin(x: Any, weight: Any, is_differentiated: bool, **others: Any) -> bool:
+    """Where there is little to fuse, and too little arithmetic to repay the kernel's overheads.
+
+    Under a gradient the kernels stay, since only their sums do not follow the thread count.
+    """
+    is_fused = others["activation"] or others["int8"] or "norm_scale" in others
+    if is_fused or is_differentiated or not x.dtype == weight.dtype == "float32":
         return False
     rows, inputs, size = math.prod(x.shape[:-1]), x.shape[-1], math.prod(weight.shape[-2:])
     tall = rows >= 1024 and inputs <= 64 and size <= 2**12
@@ -83,71 +76,61 @@ def _is_bare_and_thin(x: Any, weight: Any, activation: int, **others: Any) -> bo
     return tall or short
 
 
-def _is_large(weight: Any, **_: Any) -> bool:
-    """Where a product may be bound by its arithmetic, and not by the traffic that fusing saves."""
-    return math.prod(weight.shape[-2:]) > 2**16
-
-
-def _is_too_wide_to_fuse(x: Any, weight2: Any, **_: Any) -> bool:
-    return max(x.shape[-1], weight2.shape[-1]) > _WIDEST_GPU_MLP
-
-
-def _linear_workspace(role: str, x: Any, weight: Any, activation: int, **others: Any) -> int:
-    """See ffi/ops/dense/gpu_backward.cu."""
-    if role == "forward":
-        return 0
-    k, n = weight.shape[-2:]
-    for_norm = row_floats(k, x.dtype) + 2 * row_floats(k, "f4") if "norm_scale" in others else 0
-    for_activation = row_floats(n, x.dtype) if activation else 0
-    return for_norm + for_activation + partial_sum_floats(math.prod(x.shape[:-1]), k, n)
-
-
-def _mlp_workspace(role: str, x: Any, weight1: Any, weight2: Any, **others: Any) -> int:
-    hidden = row_floats(weight2.shape[-2], x.dtype)
-    if role == "forward":
-        return hidden if _is_too_wide_to_fuse(x, weight2) else 0
-    return hidden + _linear_workspace(role, x, weight1, **others | {"activation": 0})
-
-
 _FUSED = {"norm_scale": "k", "norm_bias": "k", "residual": "*#b n"}
-_INT8 = Preference("in int8", lambda int8, **_: int8)
-_SHARED: dict[str, Any] = {
-    "output": "*b n",
-    "derive": _check_terms,
-    "has_backward": True,
-    "backward_limits": {"cpu": _INT8, "gpu": _INT8},
-}
 
 _linear = define_op(
-    "linear",
-    inputs={"x": "*b k", "weight": "k n", "bias": "n", **_FUSED},
-    optional=("bias", *_FUSED),
-    reference=_linear_reference,
-    prefer_reference={
-        "cpu": Preference("for some thin f32 products", _is_bare_and_thin, forward_only=True),
-        "gpu": Preference(
-            "for large weights, and in int8", lambda int8, **o: int8 or _is_large(**o)
+    Op(
+        "linear",
+        Signature(
+            {"x": "*b k", "weight": "k n", "bias": "n", **_FUSED},
+            "*b n",
+            optional=("bias", *_FUSED),
+            derive=_check_terms,
         ),
-    },
-    factors=("weight",),
-    gpu_workspace=_linear_workspace,
-    **_SHARED,
+        _linear_reference,
+        samples.LINEAR,
+        rules=[
+            Rule(
+                "cpu",
+                "for a thin f32 product with no norm, activation or gradient: 1,024 rows or more "
+                "by a weight of at most 64 inputs and 2^12 elements, up to 8 rows by one of 2^16 "
+                "to 2^18, or one row by a larger one",
+                _is_bare_and_thin,
+            ),
+            Rule(
+                "gpu",
+                "beyond 2^16 weights, where the vendor's tuned product outweighs any fusion",
+                lambda weight, **_: math.prod(weight.shape[-2:]) > 2**16,
+            ),
+            WITHOUT_MATRIX_UNITS,
+        ],
+        multiplies=True,
+        gpu_factors=("weight",),
+    )
 )
 
 _mlp = define_op(
-    "mlp",
-    inputs={"x": "*b k", "weight1": "k m", "bias1": "m", "weight2": "m n", "bias2": "n", **_FUSED},
-    optional=("bias1", "bias2", *_FUSED),
-    reference=_mlp_reference,
-    prefer_reference={
-        "gpu": Preference(
-            f"beyond {_WIDEST_GPU_MLP} channels, and in int8",
-            lambda int8, **o: int8 or _is_too_wide_to_fuse(**o),
-        )
-    },
-    factors=("weight1", "weight2"),
-    gpu_workspace=_mlp_workspace,
-    **_SHARED,
+    Op(
+        "mlp",
+        Signature(
+            {"x": "*b k", "weight1": "k m", "bias1": "m", "weight2": "m n", "bias2": "n", **_FUSED},
+            "*b n",
+            optional=("bias1", "bias2", *_FUSED),
+            derive=_check_terms,
+        ),
+        _mlp_reference,
+        samples.MLP,
+        rules=[
+            Rule(
+                "gpu",
+                "where the kernel too would have to store the hidden layer",
+                lambda workspace, **_: workspace > 0,
+            ),
+            WITHOUT_MATRIX_UNITS,
+        ],
+        multiplies=True,
+        gpu_factors=("weight1", "weight2"),
+    )
 )
 
 
@@ -181,7 +164,6 @@ def linear(
       residual: Added last. Its batch axes broadcast to those of `x`.
       int8: Rounds each row of inputs and each column of `weight` to 8 bits, on a scale of its own.
         That is faster on a CPU, and changes the product by about 1%. A GPU has no kernel for it.
-      implementation: "native" (never falls back), "reference", or the best.
     """
     return _linear(
         x,

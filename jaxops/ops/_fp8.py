@@ -11,9 +11,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxops._core.op import as_array, define_op
+from jaxops._core.apply import define_op
+from jaxops._core.op import Op
 from jaxops._core.selection import Implementation
-from jaxops._core.signature import FLOAT_NAMES, FP8
+from jaxops._core.signature import FLOAT_NAMES, FP8, Signature, as_array
+from jaxops.ops._samples import fp8 as samples
 
 WITH_FP8 = (*FLOAT_NAMES, FP8.name)
 _LARGEST = 448.0
@@ -43,12 +45,14 @@ def round_to_fp8(x: Array) -> Array:
 
 
 _to_fp8 = define_op(
-    "to_fp8",
-    inputs={"x": "*b c"},
-    output="*b c",
-    dtypes={"x": WITH_FP8},
-    result_dtypes=lambda x: {"out": FP8},
-    reference=round_to_fp8,
+    Op(
+        "to_fp8",
+        Signature(
+            {"x": "*b c"}, "*b c", dtypes={"x": WITH_FP8}, result_dtypes=lambda x: {"out": FP8}
+        ),
+        round_to_fp8,
+        samples.TO_FP8,
+    )
 )
 
 

@@ -9,10 +9,11 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxops._core import options
+from jaxops._core.apply import define_op
 from jaxops._core.broadcast import added, broadcast_to, scaled, widened
-from jaxops._core.op import as_array, define_op
-from jaxops._core.plan import Composition
+from jaxops._core.op import Decomposition, Op
 from jaxops._core.selection import Implementation
+from jaxops._core.signature import Signature, as_array
 from jaxops.ops._deformable import (
     LevelShapes,
     Sampling,
@@ -25,13 +26,14 @@ from jaxops.ops._deformable import (
     sample_pyramid,
 )
 from jaxops.ops._dense import linear
-from jaxops.ops._math import plus, row_floats
+from jaxops.ops._math import plus
 from jaxops.ops._norm import softmax
+from jaxops.ops._products import multiply, wide_einsum
+from jaxops.ops._samples.deformable import FUSED
 
 Projection: TypeAlias = tuple[Float[Array, "k n"], Float[Array, "n"] | None]
 
 _NAME = "fused_deformable_attention"
-_MOST_POINTS = 32  # `kMostFusedPoints` in ffi/ops/deformable/op.h.
 
 
 def place_points(
@@ -77,16 +79,17 @@ def _reference(
     logit_bias: Array | None,
     output_weight: Array | None,
     output_bias: Array | None,
+    factor_dtype: Any,
     **layout: Any,
 ) -> Array:
-    offsets, logits = (
-        plus(query @ offset_weight, offset_bias),
-        plus(query @ logit_weight, logit_bias),
-    )
+    offsets = plus(wide_einsum("qc,co->qo", query, offset_weight, factor_dtype), offset_bias)
+    logits = plus(multiply(jnp.matmul, query, logit_weight, factor_dtype), logit_bias)
     _, heads, width = value.shape
     placed = place_points(offsets, logits, reference_points, heads, **layout)
     samples = sample_pyramid(value, *placed, **layout).reshape(len(query), heads * width)
-    return samples if output_weight is None else plus(samples @ output_weight, output_bias)
+    if output_weight is None:
+        return samples
+    return plus(multiply(jnp.matmul, samples, output_weight, factor_dtype), output_bias)
 
 
 def check_references(sizes: Mapping[str, int], levels: int) -> None:
@@ -113,56 +116,49 @@ def _sizes(sizes: Mapping[str, int], rows: Sizes, columns: Sizes, points: Sizes,
     return {"n": sizes.get("n", channels)}
 
 
-def _in_parts(
-    query: Array,
-    value: Array,
-    references: Array,
-    *layers: Any,
-    **layout: Any,
-) -> Array:
-    wide = widened(query)
-    heads, width = value.shape[-2:]
+def _in_parts(query: Array, value: Array, reference_points: Array, **o: Any) -> Array:
+    wide, (heads, width) = widened(query), value.shape[-2:]
+    offsets = linear(wide, o["offset_weight"], o["offset_bias"])
+    logits = linear(wide, o["logit_weight"], o["logit_bias"])
     samples = deformable_attention(
         value,
-        tuple(zip(layout["rows"], layout["columns"], strict=True)),
-        *place_points(
-            linear(wide, *layers[:2]), linear(wide, *layers[2:4]), references, heads, **layout
-        ),
-        points_per_level=layout["points"],
-        sampling="discrete" if layout["discrete"] else "bilinear",
-        deterministic=layout["deterministic"],
+        tuple(zip(o["rows"], o["columns"], strict=True)),
+        *place_points(offsets, logits, reference_points, heads, **o),
+        points_per_level=o["points"],
+        sampling="discrete" if o["discrete"] else "bilinear",
+        deterministic=o["deterministic"],
     ).reshape(*query.shape[:-1], heads * width)
-    return samples if layers[4] is None else linear(samples, *layers[4:])
-
-
-def _workspace(role: str, query: Any, output_weight: Any = None, **_: Any) -> int:
-    if output_weight is None:
-        return 0
-    return query.shape[-2] * row_floats(output_weight.shape[-2], query.dtype)
+    weight = o["output_weight"]
+    return samples if weight is None else linear(samples, weight, o["output_bias"])
 
 
 _fused = define_op(
-    _NAME,
-    inputs={
-        "query": "*b q c",
-        "value": "*b s h d",
-        "reference_points": "*#b q #l r",
-        "offset_weight": "c o",
-        "offset_bias": "o",
-        "logit_weight": "c a",
-        "logit_bias": "a",
-        "output_weight": "m n",
-        "output_bias": "n",
-    },
-    output="*b q n",
-    optional=("offset_bias", "logit_bias", "output_weight", "output_bias"),
-    same_dtype=("query", "value"),
-    derive=_sizes,
-    reference=_reference,
-    factors=("offset_weight", "logit_weight", "output_weight"),
-    gpu_workspace=_workspace,
-    composition=Composition(_in_parts, lambda points, **_: sum(points) > _MOST_POINTS),
-    splits="q",
+    Op(
+        _NAME,
+        Signature(
+            {
+                "query": "*b q c",
+                "value": "*b s h d",
+                "reference_points": "*#b q #l r",
+                "offset_weight": "c o",
+                "offset_bias": "o",
+                "logit_weight": "c a",
+                "logit_bias": "a",
+                "output_weight": "m n",
+                "output_bias": "n",
+            },
+            "*b q n",
+            optional=("offset_bias", "logit_bias", "output_weight", "output_bias"),
+            same_dtype=("query", "value"),
+            derive=_sizes,
+        ),
+        _reference,
+        FUSED,
+        Decomposition(_in_parts),
+        multiplies=True,
+        gpu_factors=("offset_weight", "logit_weight", "output_weight"),
+        splits="q",
+    )
 )
 
 
@@ -195,7 +191,6 @@ def fused_deformable_attention(
       offsets: A (weight, bias) whose outputs are read as `[h, t, 2]`. A bias may be `None`.
       logits: Likewise, read as `[h, t]`. One softmax covers a head's points on all levels.
       output: Likewise, from the joined heads. Without it they are returned as they are.
-      implementation: "native" (never falls back), "reference", or the best.
     """
     rows, columns = level_sizes(_NAME, level_shapes)
     points = point_counts(_NAME, "points_per_level", points_per_level, len(rows))

@@ -6,14 +6,20 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxops._core import options
-from jaxops._core.op import as_array, define_op
-from jaxops._core.plan import Preference
+from jaxops._core.apply import define_op
+from jaxops._core.op import Op, Rule
 from jaxops._core.selection import Implementation
+from jaxops._core.signature import Signature, as_array
 from jaxops.ops._math import halved, partition, pool_cells, unpartition
+from jaxops.ops._samples import layout as samples
 
 
 def _window_count(h: int, w: int, side: int) -> int:
     return -(-h // side) * -(-w // side)
+
+
+def _partition_sizes(sizes: Mapping[str, int], side: int) -> dict[str, int]:
+    return {"n": _window_count(sizes["h"], sizes["w"], side), "s": side}
 
 
 def _unpartition_sizes(sizes: Mapping[str, int], h: int, w: int) -> dict[str, int]:
@@ -51,51 +57,61 @@ def _upsample_add_reference(lateral: Array, coarse: Array) -> Array:
 
 
 # These run at the speed of a copy either way.
-_FUSIBLE = dict.fromkeys(("cpu", "gpu"), Preference("XLA can fuse it into its neighbours"))
+_REASON = "always, since XLA can fuse it into its neighbours"
+_FUSIBLE = [Rule("cpu", _REASON), Rule("gpu", _REASON)]
 
 _add = define_op(
-    "add",
-    inputs={"a": "*b c", "b": "*b c"},
-    output="*b c",
-    same_dtype=("a", "b"),
-    reference=lambda a, b: a + b,
-    prefer_reference=_FUSIBLE,
+    Op(
+        "add",
+        Signature({"a": "*b c", "b": "*b c"}, "*b c", same_dtype=("a", "b")),
+        lambda a, b: a + b,
+        samples.ADD,
+        rules=_FUSIBLE,
+    )
 )
 
 _window_partition = define_op(
-    "window_partition",
-    inputs={"x": "*b h w c"},
-    output="*b n s s c",
-    derive=lambda sizes, side: {"n": _window_count(sizes["h"], sizes["w"], side), "s": side},
-    reference=lambda x, side: partition(x, side, side),
-    prefer_reference=_FUSIBLE,
+    Op(
+        "window_partition",
+        Signature({"x": "*b h w c"}, "*b n s s c", derive=_partition_sizes),
+        lambda x, side: partition(x, side, side),
+        samples.WINDOW_PARTITION,
+        rules=_FUSIBLE,
+    )
 )
 
 _window_unpartition = define_op(
-    "window_unpartition",
-    inputs={"windows": "*b n s s c"},
-    output="*b h w c",
-    derive=_unpartition_sizes,
-    reference=unpartition,
-    prefer_reference=_FUSIBLE,
+    Op(
+        "window_unpartition",
+        Signature({"windows": "*b n s s c"}, "*b h w c", derive=_unpartition_sizes),
+        unpartition,
+        samples.WINDOW_UNPARTITION,
+        rules=_FUSIBLE,
+    )
 )
 
 _max_pool2 = define_op(
-    "max_pool2",
-    inputs={"x": "*b h w c"},
-    output="*b y x o",
-    derive=_max_pool2_sizes,
-    reference=lambda x, start, stop: pool_cells(x[..., start:stop]),
+    Op(
+        "max_pool2",
+        Signature({"x": "*b h w c"}, "*b y x o", derive=_max_pool2_sizes),
+        lambda x, start, stop: pool_cells(x[..., start:stop]),
+        samples.MAX_POOL2,
+    )
 )
 
 _upsample_add = define_op(
-    "upsample_add",
-    inputs={"lateral": "*b h w c", "coarse": "*b y x c"},
-    output="*b h w c",
-    same_dtype=("lateral", "coarse"),
-    derive=_upsample_add_sizes,
-    reference=_upsample_add_reference,
-    prefer_reference=_FUSIBLE,
+    Op(
+        "upsample_add",
+        Signature(
+            {"lateral": "*b h w c", "coarse": "*b y x c"},
+            "*b h w c",
+            same_dtype=("lateral", "coarse"),
+            derive=_upsample_add_sizes,
+        ),
+        _upsample_add_reference,
+        samples.UPSAMPLE_ADD,
+        rules=_FUSIBLE,
+    )
 )
 
 
@@ -141,7 +157,6 @@ def max_pool2(
     Args:
       channels: The (start, stop) of the channels to pool, all unless given. `(0, c // 3)` pools
         the queries of a packed qkv map without copying them out.
-      implementation: "native" (never falls back), "reference", or the best.
     """
     if channels is None:
         channels = (0, (0, *jnp.shape(as_array("max_pool2", "x", x)))[-1])

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxops._core.broadcast import broadcast_against
-from jaxops._core.placement import reshape_items
 
 Activation: TypeAlias = Literal["gelu", "relu", "silu"] | None
 
@@ -37,9 +36,9 @@ def plus(x: Array, term: Array | None) -> Array:
     return x if term is None else x + jnp.expand_dims(term, range(x.ndim - term.ndim))
 
 
-def in_dtype_of_weight(product: Callable[..., Array], x: Array, weight: Array) -> Array:
-    """`product(x, weight)`. For a half-precision `weight`, XLA then picks its matrix cores."""
-    return product(x.astype(weight.dtype), weight).astype(x.dtype)
+def reshape_items(x: Array, rank: int, shape: tuple[int, ...]) -> Array:
+    """Gives the axes after the first `rank` a new shape."""
+    return x.reshape(*x.shape[:rank], *shape)
 
 
 def normalize(x: Array, scale: Array | None, bias: Array | None, eps: float) -> Array:
@@ -102,16 +101,3 @@ def halved(name: str, h: int, w: int) -> dict[str, int]:
     if h % 2 or w % 2:
         raise ValueError(f"the height and width of `{name}` must be even, got {(h, w)}.")
     return {"y": h // 2, "x": w // 2}
-
-
-def row_floats(width: int, dtype: Any) -> int:
-    """What a GPU kernel's `take_rows` takes of its workspace: whole chunks of 16 bytes."""
-    return -(-width * jnp.dtype(dtype).itemsize // 16) * 4
-
-
-def partial_sum_floats(rows: int, k: int, n: int) -> int:
-    """A row's share of the partial sums of a `[k, n]` gradient on a GPU. See ffi/gpu/sums.cu.
-
-    There is one for every 256 rows, or as many as are in proportion to the rows.
-    """
-    return min(-(-k * n // 256), k + n) if rows >= 512 else 0

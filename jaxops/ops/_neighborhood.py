@@ -12,13 +12,17 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxops._core import options
-from jaxops._core.op import define_op
+from jaxops._core.apply import define_op
+from jaxops._core.op import Op
 from jaxops._core.selection import Implementation
-from jaxops.ops._math import computed_once, row_floats
+from jaxops._core.signature import Signature
+from jaxops.ops._math import computed_once
+from jaxops.ops._products import multiply, wide_einsum
+from jaxops.ops._samples import neighborhood as samples
 
 Border: TypeAlias = Literal["shift", "zero"]
 
-# ffi/ops/neighborhood/op.h has the same limits.
+# Within these, f32 tells the pixels of a side apart and int32 counts the pixels and the corners.
 _LARGEST_KERNEL, _LONGEST_SIDE, _MOST_PIXELS, _MOST_POINTS = 15, 2**22, 2**29, 2**28
 _POINTS_AT_ONCE = 64  # In the reference, which gathers each corner's window.
 
@@ -37,21 +41,22 @@ def axis_taps(fine: int, coarse: int, kernel_size: int, shift: bool) -> np.ndarr
     return np.where(on_map, nearest.astype("i4"), coarse).astype("i4")
 
 
-def _attend(q: Array, k: Array, v: Array, rows: Any, columns: Any) -> Array:
+def _attend(q: Array, k: Array, v: Array, rows: Any, columns: Any, factor_dtype: Any) -> Array:
     """Queries `[windows, n, heads, d]`, and each window's taps. `k` and `v` end in zeros."""
     windows, n, heads, d = q.shape
     k, v = (lax.collapse(x[rows[:, :, None], columns[:, None]], 1, 3) for x in (k, v))
     # Few axes: jaxlib 0.10.2 crashes on some sums over seven, which a Hessian would reach.
     q, k, v = (lax.collapse(x.swapaxes(1, 2), 0, 2) for x in (q, k, v))
-    weights = jax.nn.softmax(jnp.einsum("bnd,btd->bnt", q, k) * max(d, 1) ** -0.5)
-    return (weights @ v).reshape(windows, heads, n, v.shape[-1]).swapaxes(1, 2)
+    weights = jax.nn.softmax(wide_einsum("bnd,btd->bnt", q, k, factor_dtype) * max(d, 1) ** -0.5)
+    out = multiply(jnp.matmul, weights, v, factor_dtype)
+    return out.reshape(windows, heads, n, v.shape[-1]).swapaxes(1, 2)
 
 
 def _with_zeros(x: Array) -> Array:
     return jnp.pad(x, [(0, 1), (0, 1), (0, 0), (0, 0)])
 
 
-def _upsample_reference(q: Array, k: Array, v: Array, **window: Any) -> Array:
+def _upsample_reference(q: Array, k: Array, v: Array, factor_dtype: Any, **window: Any) -> Array:
     sides = list(zip(q.shape[:2], k.shape[:2], strict=True))
     dy, dx = (1 if fine % coarse else fine // coarse for fine, coarse in sides)
     rows, columns = (
@@ -62,7 +67,7 @@ def _upsample_reference(q: Array, k: Array, v: Array, **window: Any) -> Array:
     @jax.checkpoint
     def row_of_cells(band: tuple[Array, Array]) -> Array:
         cells = lax.collapse(band[0].swapaxes(0, 1), 1, 3)
-        out = _attend(cells, k, v, band[1][None], columns)
+        out = _attend(cells, k, v, band[1][None], columns, factor_dtype)
         return out.reshape(len(columns), dy, dx, heads, v.shape[-1]).swapaxes(0, 1)
 
     bands = q.reshape(len(rows), dy, len(columns), dx, *q.shape[2:])
@@ -78,7 +83,9 @@ def _between(coordinates: Array, size: int) -> tuple[Array, Array]:
     return pixels, jnp.stack([1 - (x - first), x - first], 1)
 
 
-def _sample_reference(q: Array, k: Array, v: Array, uv: Array, **window: Any) -> Array:
+def _sample_reference(
+    q: Array, k: Array, v: Array, uv: Array, factor_dtype: Any, **window: Any
+) -> Array:
     rows, columns = (jnp.asarray(axis_taps(q.shape[i], k.shape[i], **window)) for i in (0, 1))
     k, v = _with_zeros(k), _with_zeros(v)
 
@@ -87,7 +94,7 @@ def _sample_reference(q: Array, k: Array, v: Array, uv: Array, **window: Any) ->
         across, down = jnp.where(is_nan, 0, points).T
         (ys, down), (xs, across) = _between(down, len(rows)), _between(across, len(columns))
         ys, xs = ys.repeat(2, 1).ravel(), jnp.tile(xs, 2).ravel()
-        corners = _attend(q[ys, xs][:, None], k, v, rows[ys], columns[xs])
+        corners = _attend(q[ys, xs][:, None], k, v, rows[ys], columns[xs], factor_dtype)
         weights = (down.repeat(2, 1) * jnp.tile(across, 2)).reshape(-1, 1)
         out = (weights * lax.collapse(corners, 1)).reshape(len(points), 4, math.prod(v.shape[2:]))
         return jnp.where(is_nan, jnp.nan, out.sum(1)).reshape(len(points), *v.shape[2:])
@@ -116,34 +123,28 @@ def _sizes(sizes: Mapping[str, int], kernel_size: int, shift: bool) -> dict[str,
     return {}
 
 
-def _workspace(role: str, q: Any, uv: Any = None, **_: Any) -> int:
-    """See ffi/ops/neighborhood/gpu.cu. A tile's side is at least 4."""
-    rows, columns, heads, width = q.shape[-4:]
-    floats = partial(row_floats, dtype="f4")
-    if uv is None:
-        return floats(2 * rows * columns * heads) if role == "backward" else 0
-    count = uv.shape[-2] * (4 if role == "backward" else 1)
-    sort = floats(4 * count + -(-rows // 4) * -(-columns // 4) + 1)
-    return sort + (role == "backward") * (floats(2 * count * heads) + floats(count * heads * width))
-
-
 _MAPS = {"q": "*b Y X h d", "k": "*b y x h d", "v": "*b y x h e"}
-_declare = partial(
-    define_op,
-    same_dtype=("q", "k", "v"),
-    derive=_sizes,
-    has_backward=True,
-    gpu_workspace=_workspace,
+_signature = partial(Signature, same_dtype=tuple(_MAPS), derive=_sizes)
+
+_upsample = define_op(
+    Op(
+        "neighborhood_upsample",
+        _signature(_MAPS, "*b Y X h e"),
+        _upsample_reference,
+        samples.UPSAMPLE,
+        multiplies=True,
+    )
 )
-_upsample = _declare(
-    "neighborhood_upsample", inputs=_MAPS, output="*b Y X h e", reference=_upsample_reference
-)
-_sample = _declare(
-    "neighborhood_sample",
-    inputs=_MAPS | {"uv": "*b n 2"},
-    output="*b n h e",
-    reference=_sample_reference,
-    splits="n",
+
+_sample = define_op(
+    Op(
+        "neighborhood_sample",
+        _signature(_MAPS | {"uv": "*b n 2"}, "*b n h e"),
+        _sample_reference,
+        samples.SAMPLE,
+        multiplies=True,
+        splits="n",
+    )
 )
 
 
@@ -173,7 +174,6 @@ def neighborhood_upsample(
       kernel_size: The window's side in coarse pixels: odd, and at most 15.
       border: "shift" slides a window inward, as NATTEN does. With "zero", a tap off the map has a
         score and a value of 0, and still counts in the softmax.
-      implementation: "native" (never falls back), "reference", or the best.
     """
     window = window_options("neighborhood_upsample", kernel_size, border)
     return _upsample(q, k, v, **window, implementation=implementation)
@@ -195,7 +195,6 @@ def neighborhood_sample(
       uv: (x, y), where [0, 1] spans the map's outer edges. Points beyond them are clamped. One with
         a NaN gives a row of NaN, and no gradient. Keep them f32, whatever the dtype of `q`.
       kernel_size, border: As in `neighborhood_upsample`.
-      implementation: "native" (never falls back), "reference", or the best.
     """
     window = window_options("neighborhood_sample", kernel_size, border)
     return _sample(q, k, v, uv, **window, implementation=implementation)

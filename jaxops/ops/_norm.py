@@ -1,39 +1,33 @@
 """Normalisations of the last axis."""
 
-import math
-from typing import Any
-
 import jax
 from jaxtyping import Array, Float
 
 from jaxops._core import options
-from jaxops._core.op import define_op
+from jaxops._core.apply import define_op
+from jaxops._core.op import Op
 from jaxops._core.selection import Implementation
-from jaxops.ops._math import ACTIVATIONS, normalize, partial_sum_floats, row_floats
+from jaxops._core.signature import Signature
+from jaxops.ops._math import ACTIVATIONS, normalize
+from jaxops.ops._samples import norm as samples
 
 
 def _layer_norm_reference(x: Array, scale: Array, bias: Array, eps: float, gelu: bool) -> Array:
     return ACTIVATIONS["gelu" if gelu else None](normalize(x, scale, bias, eps))
 
 
-def _workspace(role: str, x: Any, gelu: bool, **_: Any) -> int:
-    """See ffi/ops/norm/gpu_backward.cu."""
-    if role == "forward":
-        return 0
-    rows, width = math.prod(x.shape[:-1]), x.shape[-1]
-    return (1 + gelu) * row_floats(width, "f4") + partial_sum_floats(rows, 1, width)
-
-
 _layer_norm = define_op(
-    "layer_norm",
-    inputs={"x": "*b c", "scale": "c", "bias": "c"},
-    output="*b c",
-    reference=_layer_norm_reference,
-    has_backward=True,
-    gpu_workspace=_workspace,
+    Op(
+        "layer_norm",
+        Signature({"x": "*b c", "scale": "c", "bias": "c"}, "*b c"),
+        _layer_norm_reference,
+        samples.LAYER_NORM,
+    )
 )
 
-_softmax = define_op("softmax", inputs={"x": "*b c"}, output="*b c", reference=jax.nn.softmax)
+_softmax = define_op(
+    Op("softmax", Signature({"x": "*b c"}, "*b c"), jax.nn.softmax, samples.SOFTMAX)
+)
 
 
 def layer_norm(

@@ -8,10 +8,12 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxops._core import options
-from jaxops._core.op import define_op
-from jaxops._core.plan import Preference
+from jaxops._core.apply import define_op
+from jaxops._core.op import Op, Rule
 from jaxops._core.selection import Implementation
+from jaxops._core.signature import Signature
 from jaxops.ops._math import map_sizes
+from jaxops.ops._samples import pool as samples
 
 
 def _pool_rows(x: Array, size: int) -> Array:
@@ -39,18 +41,25 @@ def _sizes(sizes: Mapping[str, int], rows: int, columns: int, planar: bool) -> d
     return {"y": rows, "x": columns, "o": c}
 
 
-def _has_large_bins(x: Any, rows: int, columns: int, planar: bool) -> bool:
+def _has_large_bins(x: Any, rows: int, columns: int, planar: bool, **_: Any) -> bool:
     h, w = x.shape[-2:] if planar else x.shape[-3:-1]
     return h * w > 1024 * rows * columns
 
 
 _adaptive_avg_pool = define_op(
-    "adaptive_avg_pool",
-    inputs={"x": "*b h w c"},
-    output="*b y x o",
-    derive=_sizes,
-    reference=_reference,
-    prefer_reference={"gpu": Preference("for bins of over 1,024 pixels", _has_large_bins)},
+    Op(
+        "adaptive_avg_pool",
+        Signature({"x": "*b h w c"}, "*b y x o", derive=_sizes),
+        _reference,
+        samples.POOL,
+        rules=[
+            Rule(
+                "gpu",
+                "for bins of over 1,024 pixels, each of which one thread sums",
+                _has_large_bins,
+            )
+        ],
+    )
 )
 
 
@@ -68,7 +77,6 @@ def adaptive_avg_pool(
     Args:
       size: (height, width), which may be larger than the map's.
       planar: Whether `x` is `[*b, c, h, w]`. The output has its channels last either way.
-      implementation: "native" (never falls back), "reference", or the best.
     """
     op = "adaptive_avg_pool"
     rows, columns = options.pair(op, "size", size, 0)

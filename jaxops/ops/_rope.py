@@ -7,9 +7,12 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from jaxops._core import options
-from jaxops._core.op import define_op
+from jaxops._core.apply import define_op
+from jaxops._core.op import Op
 from jaxops._core.selection import Implementation
+from jaxops._core.signature import Signature
 from jaxops.ops._math import map_sizes
+from jaxops.ops._samples import rope as samples
 
 _ALL_ROWS = 2**63 - 1
 
@@ -31,11 +34,12 @@ def _rope_sizes(sizes: Mapping[str, int], rotated: int) -> dict[str, int]:
 
 
 _rope = define_op(
-    "rope",
-    inputs={"x": "*b r d", "cos": "t d", "sin": "t d"},
-    output="*b r d",
-    derive=_rope_sizes,
-    reference=_rope_reference,
+    Op(
+        "rope",
+        Signature({"x": "*b r d", "cos": "t d", "sin": "t d"}, "*b r d", derive=_rope_sizes),
+        _rope_reference,
+        samples.ROPE,
+    )
 )
 
 
@@ -54,7 +58,6 @@ def rope(
 
     Args:
       rotated: How many leading rows to rotate, all unless given. The others are copied.
-      implementation: "native" (never falls back), "reference", or the best.
     """
     rows = (
         _ALL_ROWS if rotated is None else options.integer("rope", "rotated", rotated, 0, _ALL_ROWS)
@@ -88,11 +91,12 @@ def _rope2d_sizes(sizes: Mapping[str, int], heads: int, planar: bool) -> dict[st
 
 
 _rope2d = define_op(
-    "rope2d",
-    inputs={"x": "*b h w c", "periods": "f"},
-    output="*b y x o",
-    derive=_rope2d_sizes,
-    reference=_rope2d_reference,
+    Op(
+        "rope2d",
+        Signature({"x": "*b h w c", "periods": "f"}, "*b y x o", derive=_rope2d_sizes),
+        _rope2d_reference,
+        samples.ROPE2D,
+    )
 )
 
 
@@ -111,7 +115,6 @@ def rope2d(
 
     Args:
       planar: Whether `x` is `[*b, c, h, w]`. The output has its channels last either way.
-      implementation: "native" (never falls back), "reference", or the best.
     """
     return _rope2d(
         x,

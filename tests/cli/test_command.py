@@ -6,10 +6,11 @@ import pytest
 from jax import lax
 from PIL import Image
 
+from jaxops._core.apply import registered_ops
 from jaxops._core.library import CPU
-from jaxops._core.op import registered_ops
+from jaxops._core.samples import Sample, Tag, normal
 from jaxops._core.selection import resolve
-from jaxops.cli import _main, _trials, _verify, main
+from jaxops.cli import _main, _verify, main
 from jaxops.models import Sam2
 from tests.support import run_python
 
@@ -112,14 +113,17 @@ def test_a_failed_write_leaves_the_old_file(small_checkpoint, monkeypatch, capsy
 
 def test_info(capsys):
     assert run("info") == 0
-    rows = {line[:28].strip(): line[28:] for line in capsys.readouterr().out.splitlines()}
+    out = capsys.readouterr().out
+    rows = {line[:28].strip(): line[28:] for line in out.splitlines()}
     assert rows["CPU variant"].startswith(CPU.variant)
-    left_to_xla = [op for op in sorted(registered_ops()) if not rows[op].startswith("native")]
+    left_to_xla = [op for op in registered_ops() if not rows[op].startswith("the kernel")]
     assert left_to_xla == ["add", "upsample_add", "window_partition", "window_unpartition"]
+    assert rows["add"] == "plain JAX (always, since XLA can fuse it into its neighbours)"
+    assert "but plain JAX for a thin f32 product" in out
+    assert "under a gradient, smaller ops (they have backward kernels)" in out
 
 
 def test_verify(capsys):
-    assert {trial.op for trial in _trials.TRIALS} == set(registered_ops())
     assert run("verify rope max_pool2") == 0
     out = capsys.readouterr().out
     assert [line.split()[1] for line in out.splitlines() if "e-0" in line and "|" in line] == [
@@ -129,10 +133,9 @@ def test_verify(capsys):
     assert out.endswith("All cases passed.\n")
 
 
-def test_verify_checks_int8_on_a_cpu(monkeypatch, capsys):
-    monkeypatch.setattr(_verify, "TRIALS", [_trials.Trial("linear", "", jnp.sin, ((2,),))])
-    assert run("verify linear") == 0
-    assert "| int8" in capsys.readouterr().out
+def plant(monkeypatch, function, size, tags=Tag.VERIFY):
+    planted = Sample("add", "planted", {"x": normal(size)}, 0, lambda _, x: function(x), tags)
+    monkeypatch.setattr(_verify, "samples_for", lambda _: [planted])
 
 
 @pytest.mark.parametrize("fault", ["result", "gradient", "nan"])
@@ -141,7 +144,7 @@ def test_verify_reports_a_wrong_kernel(fault, monkeypatch, capsys):
         wrong = {"result": x + 1e-3, "gradient": 2 * x - lax.stop_gradient(x), "nan": x * np.nan}
         return wrong[fault] if resolve(None) == "native" else x
 
-    monkeypatch.setattr(_verify, "TRIALS", [_trials.Trial("add", "planted", call, ((5,),))])
+    plant(monkeypatch, call, 5)
     assert run("verify") == 1
     out, err = capsys.readouterr()
     assert "FAILED" in out
@@ -153,10 +156,10 @@ def test_verify_scores_fp8_by_its_codes(wrong, status, monkeypatch):
     def call(x):
         return jnp.sign(x).at[:wrong].multiply(2 if resolve(None) == "native" else 1)
 
-    monkeypatch.setattr(_verify, "TRIALS", [_trials.Trial("add", "", call, ((200,),), True)])
+    plant(monkeypatch, call, 200, Tag.VERIFY | Tag.FP8)
     assert run("verify") == status
 
 
 def test_verify_refuses_an_unknown_op(capsys):
     assert run("verify sofmax") == 1
-    assert "no op 'sofmax'; there are adaptive_avg_pool, add, " in capsys.readouterr().err
+    assert f"no op 'sofmax'; there are {', '.join(registered_ops())}." in capsys.readouterr().err

@@ -21,6 +21,8 @@ from tests.media.scene import PALETTE
 from tests.media.videos import playback, write_video
 from tests.models import clips
 
+pytestmark = pytest.mark.any_jax
+
 
 def test_named_objects_in_a_folder(track, sam):
     assert track(f"frames {OBJECTS} {OUTPUTS}") == (0, "")

@@ -26,6 +26,8 @@ from tests.cli.tracking import (
 from tests.media.videos import cut_off, spoil, write_video
 from tests.models import clips, scenes
 
+pytestmark = pytest.mark.any_jax
+
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupted_run_resumes(track, sam, monkeypatch, number):

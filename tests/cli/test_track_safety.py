@@ -23,6 +23,7 @@ from tests.media.videos import write_video
 from tests.models import clips
 from tests.support import run_python
 
+pytestmark = pytest.mark.any_jax
 OTHER_OBJECTS = "--object cat --box 8,6,60,40 --object dog --point 12,40"
 OTHER_PROMPTS = {0: {"cat": clips.BOX, "dog": Prompt([(12, 40)])}}
 

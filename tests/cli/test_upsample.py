@@ -11,6 +11,8 @@ from jaxops.models.sam2._pictures import to_pixels
 from tests.models.test_dinov2 import write_backbone
 from tests.support import assert_close
 
+pytestmark = pytest.mark.any_jax
+
 
 @pytest.fixture
 def run(tmp_path, monkeypatch):

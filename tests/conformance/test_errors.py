@@ -2,9 +2,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxops._core import partitioning
-from jaxops._core.op import registered_ops
-from tests.conformance import every_op
+from jaxops._core.sharding import partitioning
+from tests.conformance import WITH_KERNEL, beyond, every_op, over
 from tests.support import widen
 
 
@@ -21,7 +20,7 @@ def test_a_wrong_dtype_names_the_argument(case):
             trace(case, inputs)
 
 
-@every_op
+@over(WITH_KERNEL)
 def test_native_refuses_float64(case):
     with jax.enable_x64(), pytest.raises(TypeError, match=r"`\w+` is float64"):
         trace(case, widen(case.inputs()))
@@ -39,19 +38,20 @@ def test_a_wrong_shape_names_the_argument(case):
 
 
 @pytest.mark.kernel
-@every_op
+@pytest.mark.any_jax
+@over(WITH_KERNEL, beyond("linear", "window_block"))
 def test_the_handler_checks_again(case, monkeypatch):
     """Replays each custom call of the op and its gradient by hand, with one thing wrong."""
     calls, lower = [], partitioning.custom_call
 
-    def record(ctx, values, target, attributes, plan):
-        attributes_in_full = {**attributes, "batch_rank": np.int64(plan.rank)}
+    def record(ctx, values, target, attributes, call):
+        attributes_in_full = {**attributes, "batch_rank": np.int64(call.rank)}
         calls.append((target, [*ctx.avals_in], [*ctx.avals_out], attributes_in_full))
-        return lower(ctx, values, target, attributes, plan)
+        return lower(ctx, values, target, attributes, call)
 
     monkeypatch.setattr(partitioning, "custom_call", record)
     jax.jit(case.using("native")).lower(*case.inputs())
-    if registered_ops()[case.op].has_backward:
+    if case.has_backward:
         jax.jit(case.gradient("native")).lower(*case.inputs())
     assert calls
 
@@ -75,6 +75,6 @@ def test_the_handler_checks_again(case, monkeypatch):
         wrong += [(operands[1:], results, attributes)]
         wrong += [(operands, results, attributes | {"results": "other"})]
         wrong += [(operands, results, attributes | {"batch_rank": np.int64(n)}) for n in (-1, 9)]
-        for call in wrong:
+        for faulty in wrong:
             with pytest.raises(jax.errors.JaxRuntimeError, match=f"INVALID_ARGUMENT.*{kernel}"):
-                replay(target, *call)
+                replay(target, *faulty)

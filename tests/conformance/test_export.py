@@ -4,9 +4,10 @@ import pytest
 
 import jaxops
 from jaxops import ops
-from jaxops._core import library
+from jaxops._core import kernels, library
+from jaxops._core.samples import BATCH
 from tests.conformance import every_op
-from tests.support import BATCH, assert_close, export_with_symbolic_batch, pull_back
+from tests.support import assert_close, export_with_symbolic_batch, pull_back
 
 
 @every_op
@@ -51,6 +52,7 @@ def test_a_symbolic_batch_that_is_sharded():
 def test_a_program_from_another_version_is_refused(monkeypatch):
     x, version = np.ones((2, 3), "f4"), library.VERSION
     monkeypatch.setattr(library, "VERSION", "9.8.7")
+    monkeypatch.setattr(kernels, "ask", lambda *_: kernels.Answer())  # As that version's would.
     exported = export_with_symbolic_batch(lambda x: ops.softmax(x), [x], [True])
     monkeypatch.undo()
     jax.clear_caches()

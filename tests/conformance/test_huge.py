@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from jaxops import ops
+from jaxops._core.accuracy import TOLERANCE
 from tests.ops import oracles
-from tests.support import TOLERANCE, assert_close
+from tests.support import assert_close
 
 pytestmark = pytest.mark.huge
 ROWS = 2**23 + 4096  # Of 256 elements each.

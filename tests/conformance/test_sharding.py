@@ -9,10 +9,10 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from jaxops import ops
-from tests.conformance import every_op
-from tests.ops import test_attention, test_deformable, test_neighborhood
-from tests.ops.test_dense import CASES as DENSE
-from tests.support import BATCH, assert_close, in_float64, normal
+from jaxops._core.samples import BATCH, normal
+from jaxops.ops._samples import attention, deformable, neighborhood
+from tests.conformance import NAMED, WITH_KERNEL, every_op, over
+from tests.support import Case, assert_close, in_float64
 
 every_mode = pytest.mark.parametrize("mode", ["auto", "explicit", "shard_map"])
 MOVES_DATA = re.compile(r"all-gather|all-to-all|collective-permute")
@@ -59,7 +59,7 @@ def batch_specs(inputs, axis="d"):
 
 
 @every_mode
-@every_op
+@over(WITH_KERNEL)
 def test_sharded_batch(case, mode):
     inputs = case.inputs()
     check(
@@ -69,16 +69,16 @@ def test_sharded_batch(case, mode):
 
 # Only the heads or the queries number 12.
 SPLIT = [
-    test_attention.attention("heads", (2,), 5, 7, 12, 3, 2, bias=normal(12, 5, 7)),
-    test_attention.attention("shared-bias", (), 5, 7, 12, 3, 2, bias=normal(5, 7), is_causal=True),
-    test_deformable.sampled("queries", (2,), test_deformable.TWO, 12, 2, 3, 2),
-    test_deformable.fused("queries", (), test_deformable.TWO, 12, 5, 2, 4, 2, (12, 2, 2)),
-    test_neighborhood.case("points", (6, 7), (3, 4), (2, 3, 5), 3, points=12, batch=(2,)),
+    attention.attention("heads", (2,), 5, 7, 12, 3, 2, bias=normal(12, 5, 7)),
+    attention.attention("shared-bias", (), 5, 7, 12, 3, 2, bias=normal(5, 7), is_causal=True),
+    deformable.sampled("queries", (2,), deformable.TWO, 12, 2, 3, 2),
+    deformable.fused("queries", (), deformable.TWO, 12, 5, 2, 4, 2, (12, 2, 2)),
+    neighborhood.neighborhood("points", (6, 7), (3, 4), (2, 3, 5), 3, points=12, items=(2,)),
 ]
 
 
 @every_mode
-@pytest.mark.parametrize("case", SPLIT, ids=str)
+@over(map(Case, SPLIT))
 def test_sharded_heads_or_queries(case, mode):
     def spec(x):
         return P(*("d" if size == 12 else None for size in x.shape))
@@ -90,7 +90,7 @@ def test_sharded_heads_or_queries(case, mode):
 
 @pytest.mark.parametrize("mode", ["explicit", "shard_map"])
 def test_batch_and_heads_on_two_mesh_axes(mode):
-    case, spec = test_attention.attention("", (2,), 5, 7, 4, 3, 2), P("b", None, "h")
+    case, spec = Case(attention.attention("", (2,), 5, 7, 4, 3, 2)), P("b", None, "h")
     mesh = make_mesh(mode, (2, 2), ("b", "h"))
     check(mode, mesh, case.using, case.inputs(), [spec] * 3, spec, case.floats, 1 / 4)
 
@@ -98,7 +98,7 @@ def test_batch_and_heads_on_two_mesh_axes(mode):
 @every_mode
 @pytest.mark.parametrize("members", [3, 4, 5])
 def test_mapped_weights_under_a_sharded_batch(mode, members):
-    case = DENSE[0]
+    case = NAMED["linear-fused"]
     rng = np.random.default_rng(0)
     axes = [None if array.shape[0] == BATCH else 0 for array in case.arrays]
     inputs = [
@@ -141,7 +141,7 @@ def test_a_sharded_axis_of_vmap(mode):
 
 @every_mode
 def test_a_mesh_with_an_idle_axis(mode):
-    case = DENSE[0]
+    case = NAMED["linear-fused"]
     inputs, mesh = case.inputs(), make_mesh(mode, (2, 2), ("d", "idle"))
     check(mode, mesh, case.using, inputs, batch_specs(inputs), P("d"), case.floats, 1 / 2)
 

@@ -6,49 +6,29 @@ import numpy as np
 import pytest
 
 from jaxops import ops
-from tests.conformance import CASES, every_op, programs
-from tests.ops import test_attention, test_deformable, test_window
-from tests.support import (
-    BATCH,
-    TOLERANCE,
-    Case,
-    assert_close,
-    in_float64,
-    normal,
-    output_of,
-    pull_back,
-)
+from jaxops._core.accuracy import TOLERANCE
+from jaxops._core.samples import BATCH, Sample, normal
+from jaxops.ops._samples import attention, deformable, window
+from tests.conformance import CASES, FIRST, every_op, over, programs
+from tests.support import Case, assert_close, in_float64, output_of, pull_back
 
 COPIES = 200  # A bf16 sum stops growing at 256 times its term.
 
 
-def scaled_attention(q, k, v, scale, implementation):
-    return ops.attention(q, k, v, scale=scale, implementation=implementation)
+def in_int8(op):
+    (sample,) = (case.sample for case in FIRST if case.op == op)
+    return Sample(op, "int8", {**sample.arguments, "int8": True})
 
 
-def in_int8(case):
-    return Case("int8", case.function, None, **case.arguments(case.arrays) | {"int8": True})
-
-
-# What the ops' own cases leave out, since it has no oracle or is too large for the emulator.
+_GROUPED = {"q": normal(5, 12, 4), "k": normal(7, 2, 4), "v": normal(7, 2, 4), "scale": normal()}
+# What the ops' own samples leave out, since it has no oracle or is too large for the emulator.
 FURTHER = [
-    test_window.block("wide", "swin", (2, 9, 10, 384), 7, 2, 8, branch_scales=normal(2, 2)),
-    test_window.block("wide", "l2", (2, 20, 18, 8), 18, 2, 4, offset=(1, 1)),
-    test_window.block("encoder", "fp8", (2, 10, 12, 8), 4, 2, 8, 2, embed=(8, 8), merge=8),
-    test_deformable.fused("many", (2,), test_deformable.TWO, 9, 5, 2, 4, 20, (9, 2, 4)),
-    Case(
-        "grouped",
-        scaled_attention,
-        None,
-        q=normal(5, 12, 4),
-        k=normal(7, 2, 4),
-        v=normal(7, 2, 4),
-        scale=normal(),
-    ),
-    *(
-        in_int8(next(case for case in CASES if case.op == op))
-        for op in ("linear", "mlp", "window_attention")
-    ),
+    window.block("wide", "swin", (2, 9, 10, 384), 7, 2, 8, branch_scales=normal(2, 2)),
+    window.block("wide", "l2", (2, 20, 18, 8), 18, 2, 4, offset=(1, 1)),
+    window.block("encoder", "fp8", (2, 10, 12, 8), 4, 2, 8, 2, embed=(8, 8), merge=8),
+    deformable.fused("many", (2,), deformable.TWO, 9, 5, 2, 4, 20, (9, 2, 4)),
+    Sample("attention", "grouped", _GROUPED),
+    *map(in_int8, ("linear", "mlp", "window_attention")),
 ]
 
 
@@ -61,14 +41,14 @@ def lower_gradient(function, floats, inputs):
         return jax.jit(gradients).lower(jax.eval_shape(function, *inputs), *inputs)
 
 
-@pytest.mark.parametrize("case", CASES + FURTHER, ids=str)
+@over(case for case in [*CASES, *map(Case, FURTHER)] if case.has_kernel)
 def test_no_sum_is_left_to_xla(case):
     """Under strict promotion, with every operand shared by one `vmap` or another."""
     inputs = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in case.inputs("bfloat16")]
     function = case.using("native")
     count = len(inputs)
     subsets = [{0}, set(range(1, count))]
-    if not case.function.__module__.startswith(("jaxops.ops._window", test_window.__name__)):
+    if case.op not in ("window_block", "patch_merge", "patch_expand", "token_embed"):
         subsets.append({count - 1})  # Packing, which is plain JAX, joins the other ops' weights.
     for mapped in filter(None, subsets):
         function = jax.vmap(function, [0 if i in mapped else None for i in range(count)])
@@ -95,6 +75,7 @@ def test_the_reader_finds_a_narrow_sum():
     assert programs.narrow_sums(lower_gradient(jnp.add, [1], inputs)) == [("reduce", "bf16")]
 
 
+@pytest.mark.any_jax
 @every_op
 def test_long_sums_in_half_precision(case):
     """With the batch repeated, a shared operand's gradient is that many times as large."""
@@ -114,7 +95,7 @@ def test_long_sums_in_half_precision(case):
 
 @pytest.mark.parametrize("pad_dtype", ["bfloat16", "float32"])
 def test_the_gradient_of_a_pad_that_fills_many_tokens(pad_dtype):
-    case = test_attention.windows("", (64, 8, 8), 2, 8, window=7, pad=normal(3, 2, 8))
+    case = Case(attention.windows("", (64, 8, 8), 2, 8, window=7, pad=normal(3, 2, 8)))
     qkv, pad = case.inputs("bfloat16")
     arguments = np.ones((64, 8, 8, 2, 8), qkv.dtype), qkv, pad.astype(pad_dtype)
     want = in_float64(pull_back(case, "reference"), *arguments)
@@ -135,7 +116,8 @@ def test_devices_sum_a_half_precision_weights_gradient_in_f32():
 DIGESTS = """
 import hashlib, jax, math, numpy as np
 from jaxops import nn, ops
-from tests.support import BATCH, collect_cases, first_cases
+from jaxops._core.samples import BATCH
+from tests.conformance import CASES, FIRST
 
 def show(label, function, *inputs):
     def run(*inputs):
@@ -144,11 +126,10 @@ def show(label, function, *inputs):
     data = b"".join(x.tobytes() for x in jax.jit(run)(*inputs) if x.dtype == "float32")
     print(label, hashlib.sha256(data).hexdigest())
 
-cases = collect_cases()
-for case in cases:
+for case in CASES:
     if sum(math.prod(array.shape) for array in case.arrays) > 2000:  # Smaller ones are one task.
         show(case, case.using("native"), *case.inputs())
-for case in first_cases(cases):
+for case in FIRST:
     inputs = [np.concatenate([x] * 400) if len(x) == BATCH else x for x in case.inputs()]
     show(f"{case}, repeated", case.using(None), *inputs)
 
@@ -163,6 +144,7 @@ print(np.isnan(ops.attention(q, q, v, is_causal=True)).sum())
 """
 
 
+@pytest.mark.any_jax
 def test_bits_do_not_depend_on_the_thread_count():
     # XLA sizes its pool by PJRT_NPROC.
     one, many = (output_of(DIGESTS, PJRT_NPROC=count).splitlines() for count in ("1", "13"))

@@ -8,11 +8,13 @@ import pytest
 from jax import lax
 from jax.test_util import check_grads
 
-from jaxops._core.op import registered_ops
-from jaxops._core.plan import substitute
-from tests.conformance import every_op
+from jaxops._core.apply import registered_ops
+from jaxops._core.reference import substitute
+from tests.conformance import FIRST, WITH_KERNEL, beyond, every_op, over
 from tests.support import assert_close, custom_calls, in_float64, widen
 
+# All ops share these rules, so the newest JAX checks them in two.
+shared_rules = over(FIRST, beyond("linear", "window_attention", mark=pytest.mark.any_jax))
 COPIES = 11  # No array of a first case has an axis of this size.
 
 
@@ -30,7 +32,7 @@ def subsets(count):
     return [*alone, *([[None] + [0] * (count - 1)] if count > 2 else []), [-1] * count]
 
 
-@every_op
+@over(WITH_KERNEL)
 def test_vmap_is_one_call_that_copies_nothing(case):
     for axes in subsets(len(case.arrays)):
         inputs, items = stacked(case, axes, COPIES)
@@ -42,8 +44,14 @@ def test_vmap_is_one_call_that_copies_nothing(case):
         assert operands.count(f"[{COPIES},") == case.count_operands([a is not None for a in axes])
 
 
+def _where_time_is_short(case):
+    on_a_gpu = ("linear", "mlp", "deformable_attention", "fused_deformable_attention", "conv2d")
+    marks = [] if case.op in on_a_gpu else [pytest.mark.exhaustive]
+    return marks if case.op == "linear" else [*marks, pytest.mark.any_jax]
+
+
 @pytest.mark.gpu
-@every_op
+@over(WITH_KERNEL, _where_time_is_short)
 def test_nested_vmap(case):
     count = len(case.arrays)
     outer = [0 if i % 2 == 0 else None for i in range(count)]
@@ -72,7 +80,7 @@ def test_nested_vmap(case):
     assert_close(jax.jit(gradient("native"))(*inputs), in_float64(gradient("reference"), *inputs))
 
 
-@every_op
+@shared_rules
 def test_vmap_of_grad(case):
     for axes in subsets(len(case.arrays))[:2]:
         inputs, items = stacked(case, axes, 2)
@@ -81,8 +89,7 @@ def test_vmap_of_grad(case):
         loop = [in_float64(reference, *item) for item in items]
         assert_close(compiled(*inputs), jax.tree.map(lambda *xs: np.stack(xs), *loop))
         calls = custom_calls(compiled.as_text(), f"{case.op}_backward")
-        # The scale of a convolution's norm is a second, depthwise one.
-        assert calls == registered_ops()[case.op].has_backward + (case.op == "conv2d")
+        assert calls == case.has_backward
 
 
 def along_a_line(case, function, inputs):
@@ -96,11 +103,13 @@ def along_a_line(case, function, inputs):
     return moved
 
 
-@every_op
+@shared_rules
 def test_first_and_second_derivatives(case):
     """In every order, if the op has rules beyond the two that all ops share."""
     op, modes = registered_ops()[case.op], (jax.jacfwd, jax.jacrev)
-    orders = list(itertools.product(modes, modes)) if op.has_backward or op.composition else [modes]
+    orders = (
+        list(itertools.product(modes, modes)) if case.has_backward or op.decomposition else [modes]
+    )
 
     def derivatives(implementation):
         def run(t, *inputs):
@@ -116,7 +125,7 @@ def test_first_and_second_derivatives(case):
     assert_close(got, in_float64(derivatives("reference"), *arguments))
 
 
-@every_op
+@shared_rules
 def test_float64_derivatives_equal_differences(case):
     with jax.enable_x64():
         inputs = widen(case.inputs())
@@ -124,7 +133,7 @@ def test_float64_derivatives_equal_differences(case):
         check_grads(f, [inputs[i] for i in case.floats], order=1, eps=1e-7)
 
 
-@every_op
+@shared_rules
 def test_checkpoint_inside_scan(case):
     def gradient(implementation):
         def total(first, *rest):

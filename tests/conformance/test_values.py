@@ -1,25 +1,30 @@
+import itertools
+
 import jax
 import numpy as np
 import pytest
 
 from jaxops import ops
-from jaxops._core.op import registered_ops
-from jaxops._core.plan import substitute
-from tests.conformance import CASES, every_case, every_op
-from tests.support import TOLERANCE, assert_close, custom_calls, first_cases, in_float64, pull_back
+from jaxops._core.accuracy import TOLERANCE
+from jaxops._core.apply import registered_ops
+from jaxops._core.reference import substitute
+from jaxops._core.samples import Tag
+from tests.conformance import CASES, FIRST, WITH_KERNEL, beyond, every_case, every_op, over
+from tests.support import assert_close, custom_calls, in_float64, pull_back
 
+pytestmark = pytest.mark.any_jax
 every_dtype = pytest.mark.parametrize("dtype", TOLERANCE)
-halves = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-MULTIPLYING = ("attention", "conv2d", "linear", "mlp", "patch_embed", "window_attention")
-MULTIPLYING += ("patch_expand", "patch_merge", "token_embed", "window_block")
-MULTIPLYING += ("neighborhood_sample", "neighborhood_upsample")
-WITH_BACKWARD = [case for case in CASES if registered_ops()[case.op].has_backward]
+WITH_BACKWARD = [case for case in CASES if case.has_backward]
 
 
-def test_every_op_has_a_case():
-    functions = set(ops.__all__) - {"WindowWeights", "pack_window_weights"}
+def test_every_op_has_its_samples():
+    records = registered_ops()
+    assert set(records) == set(ops.__all__) - {"WindowWeights", "pack_window_weights"}
     # No tolerance means anything for `to_fp8`, so tests/ops/test_fp8.py checks it exactly.
-    assert {case.op for case in CASES} | {"to_fp8"} == set(registered_ops()) == functions
+    assert sorted([*(case.op for case in FIRST), "to_fp8"]) == list(records)
+    for name, op in records.items():
+        assert {sample.op for group in op.samples.values() for sample in group} == {name}
+        assert op.samples_for(Tag.VERIFY)
 
 
 @every_case
@@ -33,16 +38,18 @@ def test_reference_equals_the_oracle(case):
 @pytest.mark.kernel
 @every_dtype
 @every_case
-def test_kernel_equals_the_oracle(case, dtype):
+def test_kernel_equals_the_oracle(case, dtype, run_counted):
     inputs = case.inputs(dtype)
-    got = case.using("native")(*inputs)
+    got = run_counted(dtype, case.using("native"), *inputs)
     assert got.dtype == dtype
     assert_close(got, case.oracle(*inputs), TOLERANCE[dtype])
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("implementation", ["native", "reference", None])
-@halves
+@pytest.mark.parametrize(
+    "dtype", [pytest.param("float16", marks=pytest.mark.exhaustive), "bfloat16"]
+)
 @every_op
 def test_half_precision_with_f32_weights(case, dtype, implementation):
     inputs = case.mixed_inputs(dtype)
@@ -52,7 +59,7 @@ def test_half_precision_with_f32_weights(case, dtype, implementation):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", [case for case in CASES if case.op in MULTIPLYING], ids=str)
+@over(case for case in CASES if registered_ops()[case.op].multiplies)
 def test_default_matmul_precision(case):
     inputs = case.inputs()
     with jax.default_matmul_precision("default"):
@@ -60,31 +67,39 @@ def test_default_matmul_precision(case):
     assert_close(got, case.oracle(*inputs), TOLERANCE["float16"])  # TF32 has f16's mantissa.
 
 
-def check_gradients(case, dtype):
+def check_gradients(case, dtype, run_counted):
     inputs = case.inputs(dtype)
     out = jax.eval_shape(case.using("native"), *inputs)
     cotangent = np.random.default_rng(1).standard_normal(out.shape).astype(out.dtype)
-    got = jax.jit(pull_back(case, "native"))(cotangent, *inputs)
+    got = run_counted(dtype, pull_back(case, "native"), cotangent, *inputs)
     assert {x.dtype.name for x in got} == {dtype}
     assert_close(
         got, in_float64(pull_back(case, "reference"), cotangent, *inputs), TOLERANCE[dtype]
     )
 
 
+def backward_cases():
+    """The slow back ends take every sample in f32, and each op's first in the other dtypes too."""
+    for case, dtype in itertools.product(WITH_BACKWARD, TOLERANCE):
+        marks = [pytest.mark.heavy] if Tag.HEAVY in case.sample.tags else []
+        if dtype != "float32" and case not in FIRST:
+            marks.append(pytest.mark.exhaustive)
+        yield pytest.param(case, dtype, id=f"{case}-{dtype}", marks=marks)
+
+
 @pytest.mark.kernel
-@every_dtype
-@pytest.mark.parametrize("case", WITH_BACKWARD, ids=str)
-def test_backward_kernel(case, dtype):
-    check_gradients(case, dtype)
+@pytest.mark.parametrize(("case", "dtype"), list(backward_cases()))
+def test_backward_kernel(case, dtype, run_counted):
+    check_gradients(case, dtype, run_counted)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case not in WITH_BACKWARD], ids=str)
-def test_gradients_from_the_reference(case):
-    check_gradients(case, "float32")
+@over(case for case in CASES if not case.has_backward)
+def test_gradients_without_a_backward_kernel(case, run_counted):
+    check_gradients(case, "float32", run_counted)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("case", first_cases(WITH_BACKWARD), ids=str)
+@over([case for case in FIRST if case.has_backward], beyond("linear", "layer_norm"))
 def test_each_gradient_alone(case):
     """A backward kernel leaves out what is not asked for."""
     inputs, function = case.inputs(), case.using("native")
@@ -96,7 +111,7 @@ def test_each_gradient_alone(case):
     assert_close(jax.jit(alone)(*arguments), jax.jit(pull_back(case, "native"))(*arguments))
 
 
-@every_op
+@over(WITH_KERNEL)
 def test_is_a_primitive_with_a_custom_call(case):
     def count(implementation):
         compiled = jax.jit(case.using(implementation)).lower(*case.inputs()).compile()
@@ -104,5 +119,6 @@ def test_is_a_primitive_with_a_custom_call(case):
 
     assert f"jaxops_{case.op}[" in str(jax.make_jaxpr(case.using(None))(*case.inputs()))
     assert (count("native"), count("reference")) == (1, 0)
-    preference = registered_ops()[case.op].prefer_reference.get("cpu")
-    assert count(None) == (preference is None or preference.when is not None)
+    assert count(None) == (
+        case.op not in ("add", "upsample_add", "window_partition", "window_unpartition")
+    )

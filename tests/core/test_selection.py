@@ -76,7 +76,7 @@ def test_a_tpu_takes_the_reference_and_native_raises():
         return jax.jit(jax.value_and_grad(loss)).trace(X).lower(lowering_platforms=("tpu",))
 
     assert "custom_call" not in lower(None).as_text()
-    with pytest.raises(NotImplementedError, match="no native kernel for tpu"):
+    with pytest.raises(NotImplementedError, match="there is no kernel for tpu"):
         lower("native")
 
 

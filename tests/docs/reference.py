@@ -1,13 +1,14 @@
-"""Writes docs/api.md from the code: `python -m tests.docs.reference`."""
+"""Writes docs/api.md and docs/kernels.md from the code: `python -m tests.docs.reference`."""
 
 import dataclasses
 import inspect
 
 import jaxops
 from jaxops.cli._main import _parser
+from tests.docs import kernels
 from tests.support import ROOT
 
-PAGE = ROOT / "docs/api.md"
+PAGE, KERNELS_PAGE = ROOT / "docs/api.md", ROOT / "docs/kernels.md"
 MODULES = (jaxops.ops, jaxops.nn, jaxops.models, jaxops.media, jaxops)
 # The classes whose fields are public.
 RECORDS = {"Prompt", "Segmentation", "Sam2Features", "Sam2Masks", "SwinOutput", "Dinov2Output"}
@@ -73,3 +74,4 @@ def page():
 
 if __name__ == "__main__":
     PAGE.write_text(page())
+    KERNELS_PAGE.write_text(kernels.page())

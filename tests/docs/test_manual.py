@@ -12,7 +12,7 @@ from skimage import data
 
 from jaxops.cli import _main
 from jaxops.models import Naf
-from tests.docs import reference
+from tests.docs import kernels, reference
 from tests.media import scene, videos
 from tests.support import ROOT
 
@@ -23,6 +23,10 @@ BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.DOTALL | re.MULTILINE)
 def test_the_public_names_and_signatures_are_pinned():
     """They are a promise. Renew the page only for an addition that breaks no program."""
     assert reference.page().splitlines() == reference.PAGE.read_text().splitlines()
+
+
+def test_the_tables_of_kernels_are_current():
+    assert kernels.page().splitlines() == reference.KERNELS_PAGE.read_text().splitlines()
 
 
 def test_links_lead_somewhere():

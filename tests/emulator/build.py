@@ -21,6 +21,7 @@ CHIPS = {
     "plain": [],  # No matrix instructions.
 }
 COMMON = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
+COMMON += ["-DJAXOPS_WITH_TEST_KERNELS"]
 SHARED = {Path(nanobind.source_dir(), "nb_combined.cpp"): ["-O0"], "ffi/common/call.cc": ["-O1"]}
 STRICT = ["-Wall", "-Wextra", "-Wshadow", "-Werror"]
 SANITIZE = ["-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all"]
@@ -85,6 +86,7 @@ def build(chip, replacements=None):
         "tests/emulator/machine.cc": ["-O2", "-fno-builtin", *STRICT],
     }
     sources = {str(path.relative_to(ROOT)) for path in ROOT.glob("ffi/**/*.cu")}
+    sources.add("tests/kernels/gpu.cu")
     replacements = replacements or {}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         kernels = pool.map(lambda s: compile_kernels(s, chip), sorted(sources - set(replacements)))

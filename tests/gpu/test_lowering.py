@@ -1,4 +1,7 @@
-"""What is lowered for a GPU. A mock stands in for the native module, so nothing runs."""
+"""What is lowered for a GPU. A mock stands in for the native module, so nothing runs.
+
+It takes the calls that the CPU's module does. test_device.py has those that a real one refuses.
+"""
 
 import re
 import sys
@@ -9,10 +12,11 @@ import pytest
 
 from jaxops import ops
 from jaxops._core import library
+from jaxops._core.device import Device
 from jaxops._core.library import CPU
-from jaxops.nn import WindowBlock
-from tests.conformance import every_op
-from tests.support import BATCH, export_with_symbolic_batch, pull_back
+from jaxops._core.samples import BATCH
+from tests.conformance import WITH_KERNEL, over
+from tests.support import export_with_symbolic_batch, pull_back
 
 
 @pytest.fixture
@@ -24,6 +28,7 @@ def install(monkeypatch):
             ffi_version=CPU.module.ffi_version,
             architectures="80, 90",
             handlers=lambda: dict.fromkeys(CPU.kernels),
+            workspace=CPU.module.workspace,
             check_device=lambda ordinal: checked.append(ordinal) or fault,
         )
         monkeypatch.setitem(sys.modules, "mock_gpu", changes.get("module", module))
@@ -32,7 +37,7 @@ def install(monkeypatch):
         mock = library.GpuLibrary("CUDA", "mock_gpu", changes.get("devices", "cpu"), "CUDA")
         monkeypatch.setitem(library.LIBRARIES, platform, mock)
         jax.clear_caches()
-        library._warn_once.cache_clear()
+        library.warn_once.cache_clear()
         return checked
 
     return install
@@ -46,7 +51,7 @@ def lowered(function, *shapes, dtype="float32", platform="cuda", **options):
 
 
 @pytest.mark.parametrize("implementation", [None, "native"])
-@every_op
+@over(WITH_KERNEL)
 def test_a_symbolic_batch(install, case, implementation):
     def run(*xs):
         return pull_back(case, implementation)(case.using(implementation)(*xs), *xs)
@@ -56,11 +61,7 @@ def test_a_symbolic_batch(install, case, implementation):
     has_batch = [len(x) == BATCH for x in inputs]
     exported = export_with_symbolic_batch(run, inputs, has_batch, platforms=["cuda"])
     assert str(exported.out_avals[0].shape[0]) == "batch"
-    assert implementation is None or f"jaxops_{case.op}" in exported.mlir_module()
-
-
-def mlp_shapes(width):
-    return (9, width), (width, 8), (8,), (8, width), (width,)
+    assert implementation is None or "jaxops_" in exported.mlir_module()
 
 
 @pytest.mark.parametrize("platform", ["cuda", "rocm"])
@@ -69,16 +70,11 @@ def mlp_shapes(width):
     [
         ("linear", [(9, 256), (256, 256)], {}, True),
         ("linear", [(9, 256), (256, 257)], {}, False),
-        ("mlp", mlp_shapes(192), {}, True),
-        ("mlp", mlp_shapes(193), {}, False),
         ("conv2d", [(9, 9, 8), (3, 3, 1, 8)], {"groups": 8}, True),
         ("conv2d", [(9, 9, 8), (3, 3, 8, 8)], {}, False),
         ("patch_embed", [(9, 9, 3), (7, 7, 3, 8)], {}, False),
         ("attention", [(99, 1, 256)] * 3, {}, True),
-        ("attention", [(99, 1, 257)] * 3, {}, False),
         ("attention", [(8, 1, 16), (1024, 1, 16), (1024, 1, 16)], {}, False),
-        ("window_attention", [(8, 8, 3, 1, 256)], {"window": 4}, True),
-        ("window_attention", [(8, 8, 3, 1, 257)], {"window": 4}, False),
         ("softmax", [(9, 9)], {}, True),
         ("add", [(9, 9)] * 2, {}, False),
     ],
@@ -90,26 +86,32 @@ def test_the_default(install, platform, op, shapes, options, is_native):
 
 
 @pytest.mark.parametrize(
-    ("channels", "dtype", "options", "is_fused"),
+    ("chip", "dtype", "is_kernel"),
     [
-        (128, "float32", {}, True),
-        (160, "float32", {}, False),
-        (256, "bfloat16", {}, True),
-        (288, "bfloat16", {}, False),
-        (32, "bfloat16", {"window": 9}, False),
-        (32, "bfloat16", {"kind": "hiera", "pool_to": 64}, False),
+        ("sm_75", "float16", False),
+        ("sm_80", "float32", True),
+        ("sm_120", "bfloat16", True),
+        ("gfx908", "float16", False),
+        ("gfx90a", "float32", True),
+        ("gfx1100", "float16", True),
+        ("gfx1100", "float32", False),
     ],
 )
-def test_a_window_block_past_the_limits_is_smaller_ops(install, channels, dtype, options, is_fused):
+def test_products_need_the_chips_matrix_instructions(install, monkeypatch, chip, dtype, is_kernel):
     install()
-    options = {"heads": 2, "window": 8} | options
+    monkeypatch.setattr(Device, "of", lambda platform: Device(platform, "a card", chip))
+    assert ("@jaxops_linear(" in lowered(ops.linear, (9, 8), (8, 8), dtype=dtype)) == is_kernel
+    assert "@jaxops_softmax(" in lowered(ops.softmax, (9, 8), dtype=dtype)
 
-    def run(x):
-        return WindowBlock.init(jax.random.key(0), channels, **options)(x)
 
-    text = lowered(run, (10, 10, channels), dtype=dtype)
-    assert ("@jaxops_window_block(" in text) == is_fused
-    assert ("@jaxops_attention(" in text) != is_fused
+@pytest.mark.parametrize(
+    ("platform", "capability", "chip"),
+    [("cuda", "8.9", "sm_89"), ("cuda", "12.0", "sm_120"), ("rocm", "gfx1201", "gfx1201")],
+)
+def test_a_chip_is_known_by_its_compute_capability(platform, capability, chip):
+    card = SimpleNamespace(device_kind="a card", compute_capability=capability)
+    assert Device._describe(platform, card) == Device(platform, "a card", chip)
+    assert Device._describe(platform, None).architecture in ("sm_90", "gfx942")
 
 
 def test_what_is_left_to_xla_multiplies_in_half_precision(install):

@@ -7,6 +7,8 @@ from jaxops.media._frames import open_source
 from tests.media.scene import FRAMES, GREY, RGB, as_rgb, mean_error
 from tests.models.clips import NOISE
 
+pytestmark = pytest.mark.any_jax
+
 
 def test_a_folder_is_read_in_natural_order(tmp_path):
     for frame, name in zip(NOISE, ["f_1.png", "F_2.PNG", "f_10.bmp", "f_011.png"], strict=False):

@@ -8,6 +8,7 @@ from jaxops.media import read_mask
 from tests.media.scene import DISC, LABELS, PALETTE, RGB, SQUARE, as_rgb
 from tests.models.scenes import iou
 
+pytestmark = pytest.mark.any_jax
 WHITE = DISC * np.uint8(255)
 PHOTO = data.astronaut()[100:196, 180:308]
 OPAQUE = np.full_like(WHITE, 255)

@@ -10,6 +10,7 @@ from jaxops.media import overlay, read_image
 from jaxops.media._picture import as_picture
 from tests.media import scene
 
+pytestmark = pytest.mark.any_jax
 RGB = np.random.default_rng(0).integers(0, 256, (6, 9, 3), "uint8")
 GREY = RGB[..., 0]
 AS_GREY = np.stack([GREY] * 3, -1)

@@ -8,6 +8,7 @@ from jaxops.media import read_frames, read_image
 from tests.media.scene import DISC, FRAMES, GREY, RGB, as_rgb, mean_error
 from tests.media.videos import write_video
 
+pytestmark = pytest.mark.any_jax
 DEEP_RGB, DEEP_GREY = RGB.astype("uint16"), GREY.astype("uint16")
 ALPHA = np.full_like(GREY, 255)
 RAMP = np.tile(np.arange(256, dtype="uint16"), (3, 1))

@@ -13,6 +13,7 @@ from tests.media.scene import DISC, FRAMES, GREY, RGB, as_hdr, as_rgb, mean_erro
 from tests.media.videos import spoil, write_video
 from tests.models.clips import NOISE
 
+pytestmark = pytest.mark.any_jax
 OPEN_GOP = "keyint=10:scenecut=0:open-gop=1:b-adapt=0:repeat-headers=1"
 QUIET = {"x265-params": "log-level=none"}
 

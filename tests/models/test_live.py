@@ -2,6 +2,7 @@
 
 import importlib
 import json
+from functools import partial
 
 import jax
 import numpy as np
@@ -26,6 +27,7 @@ def test_the_recording_is_current(small_checkpoint):
         assert_close(dict(recorded), record.small_values(small_checkpoint), 1e-4)
 
 
+@pytest.mark.exhaustive
 def test_the_recording_of_the_small_tracker_is_current(video_checkpoint):
     record = importlib.import_module("tests.models.record")
     shapes = json.loads((scenes.RECORDED / "small_video_shapes.json").read_text())
@@ -52,8 +54,11 @@ def test_transformers_loads_what_we_save(peer, small_checkpoint, tmp_path):
     assert_close(got.logits, record.small_values(tmp_path)["points/0"], 1e-4)
 
 
+slow = partial(pytest.param, marks=pytest.mark.exhaustive)
+
+
 @pytest.mark.parametrize(
-    ("size", "photos"), [("tiny", 3), ("small", 3), ("base-plus", 1), ("large", 1)]
+    ("size", "photos"), [("tiny", 3), slow("small", 3), slow("base-plus", 1), slow("large", 1)]
 )
 def test_real_weights_on_photos(peer, size, photos):
     name = f"facebook/sam2.1-hiera-{size}"
@@ -76,7 +81,7 @@ def test_real_weights_on_photos(peer, size, photos):
         assert min(overlaps) >= 0.99
 
 
-@pytest.mark.parametrize("count", [3, None], ids=["start", "whole"])
+@pytest.mark.parametrize("count", [3, slow(None)], ids=["start", "whole"])
 def test_real_weights_track_through_an_occlusion(count):
     """Against a recording, since transformers takes minutes over the clip."""
     with np.load(scenes.RECORDED / "tiny_video.npz") as recorded:

@@ -52,6 +52,7 @@ def test_decode_equals_transformers(sam, features, label):
     assert_close(sam.decode(features, **PROMPTS[label]), recorded("small.npz", label), 1e-4)
 
 
+@pytest.mark.any_jax
 def test_real_weights_equal_transformers():
     sam = Sam2.from_pretrained(scenes.TINY)
     got = jax.tree.map(scenes.sample, sam.encode(scenes.waves()))
@@ -98,6 +99,7 @@ def flat(tree):
     return np.concatenate([np.ravel(leaf) for leaf in jax.tree.leaves(tree)])
 
 
+@pytest.mark.any_jax
 def test_gradients_equal_the_reference(sam):
     gradient = jax.jit(jax.grad(loss), static_argnums=2)
     got, want = (gradient(sam, PIXELS[0], choice) for choice in ("native", "reference"))

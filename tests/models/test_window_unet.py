@@ -27,7 +27,7 @@ def small(kind, **options):
 def window_options(jaxpr):
     for equation in jaxpr.eqns:
         if equation.primitive.name == "jaxops_window_block":
-            yield dict(equation.params["plan"].options)
+            yield dict(equation.params["call"].options)
         elif "jaxpr" in equation.params:
             yield from window_options(equation.params["jaxpr"])
 
@@ -76,6 +76,7 @@ def test_any_size_and_a_traced_frame(size):
 
 
 @kinds
+@pytest.mark.any_jax
 def test_a_gradient_step_lowers_the_loss(kind):
     net, x = small(kind, drop_rate=0.1), draw(8, 6, 6, 3)
     step = jax.jit(jax.value_and_grad(lambda net: jnp.square(net(x, key=KEY) - x[..., :2]).mean()))

@@ -13,7 +13,11 @@ VARIANT = ["-O3", "-ffp-contract=fast", "-fno-math-errno", "-DJAXOPS_VARIANT=neo
 
 def build():
     """A folder with the module, and the server in it."""
-    kernels = {*ROOT.glob("ffi/ops/*/cpu*.cc"), *ROOT.glob("ffi/cpu/*.cc")}
+    kernels = {
+        *ROOT.glob("ffi/ops/*/cpu*.cc"),
+        *ROOT.glob("ffi/cpu/*.cc"),
+        ROOT / "tests/kernels/cpu.cc",
+    }
     kernels = sorted(str(path.relative_to(ROOT)) for path in kernels if path.stem != "context")
     host = SHARED | {"tests/neon/host.cc": ["-O0"]}
     with ThreadPoolExecutor(os.cpu_count()) as pool:

@@ -66,6 +66,7 @@ nb::dict variants() {
 
 NB_MODULE(_jaxops_cpu, module) {
   jaxops::export_versions(module);
+  jaxops::export_workspace(module, [](const auto&, jaxops::Call&) { return 0; });
   module.def("variants", &jaxops::variants);
   module.def("connect", [](int input, int output) {
     jaxops::to_server = fdopen(input, "w");

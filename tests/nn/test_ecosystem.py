@@ -31,6 +31,7 @@ def trained(block):
     return optax.apply_updates(block, updates)
 
 
+@pytest.mark.any_jax
 def test_optax_changes_every_weight_and_lowers_the_loss(block, trained):
     assert all(jax.tree.leaves(jax.tree.map(lambda a, b: np.any(a != b), block, trained)))
     assert jax.jit(loss)(trained) < jax.jit(loss)(block)

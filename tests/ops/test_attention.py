@@ -7,49 +7,11 @@ from hypothesis import strategies as st
 
 import jaxops
 from jaxops import ops
-from tests.ops import oracles
-from tests.support import Case, Flags, assert_close, normal
+from jaxops._core.samples import flags
+from jaxops.ops._samples import attention as samples
+from tests.support import as_case, assert_close
 
-
-def attention(label, batch, q, k, h, d, dv, **options):
-    arrays = {"q": (q, h, d), "k": (k, h, d), "v": (k, h, dv)}
-    arrays = {name: normal(*batch, *shape) for name, shape in arrays.items()}
-    return Case(label, ops.attention, oracles.attention, **arrays, **options)
-
-
-def windows(label, size, h, d, **options):
-    qkv = normal(*size, 3, h, d)
-    return Case(label, ops.window_attention, oracles.window_attention, qkv=qkv, **options)
-
-
-MASKS = {"bias": normal(3, 4, 5), "mask": Flags((8, 1, 4, 5)), "key_valid": Flags((8, 5))}
-CASES = [
-    attention("masked", (8,), 4, 5, 3, 7, 2, **MASKS),
-    attention("tiles", (), 530, 410, 2, 32, 80, scale=0.3),
-    attention("causal", (2,), 261, 230, 1, 16, 16, is_causal=True),
-    attention("causal-wide", (), 70, 400, 2, 9, 5, is_causal=True, bias=normal(400)),
-    attention("sparse", (3,), 19, 700, 1, 64, 8, key_valid=Flags((3, 700), 0.004)),
-    attention("tiled-mask", (), 67, 401, 2, 8, 8, bias=normal(2, 67, 401), mask=Flags((67, 401))),
-    attention("query-mask", (2,), 9, 11, 2, 4, 4, mask=Flags((9, 1))),
-    attention("sharp", (), 50, 300, 2, 16, 16, scale=2.0),
-    attention("heads-of-128", (), 70, 90, 2, 128, 120),
-    attention("memory", (), 16, 200, 1, 256, 64, key_valid=Flags((200,))),
-    attention("heads-of-256", (), 40, 70, 1, 256, 200, bias=normal(70)),
-    attention("many-keys", (), 21, 1100, 1, 8, 8, bias=normal(21, 1100)),
-    attention("items", (65,), 2, 3, 3, 7, 7),
-    attention("one", (), 1, 2, 1, 1, 1),
-    attention("no-items", (0,), 3, 4, 2, 5, 6),
-    attention("no-queries", (2,), 0, 4, 2, 5, 6),
-    attention("no-keys", (2,), 3, 0, 2, 5, 6),
-    attention("no-width", (2,), 3, 4, 2, 0, 6),
-    windows("pooled", (8, 6, 2), 2, 3, window=4, pad=normal(3, 2, 3), pool_queries=True),
-    windows("padded", (2, 9, 10), 3, 7, window=7, pad=normal(3, 3, 7), scale=0.5),
-    windows("hiera", (16, 30), 2, 96, window=14, pad=normal(3, 2, 96), pool_queries=True),
-    windows("zero-pad", (5, 7), 1, 16, window=(2, 3)),
-    windows("global", (23, 25), 1, 24, window=(23, 25)),
-    windows("pad-starts-a-tile", (24, 40), 1, 8, window=41, pad=normal(3, 1, 8)),
-    windows("no-rows", (0, 4), 2, 4, window=2),
-]
+attention = as_case(samples.attention)
 both = pytest.mark.parametrize("implementation", ["native", "reference"])
 
 
@@ -148,7 +110,7 @@ def test_a_window_far_larger_than_the_map_costs_nothing(implementation):
 @pytest.mark.gpu
 @given(st.integers(1, 140), st.integers(1, 400), st.integers(1, 40), st.booleans(), st.booleans())
 def test_any_shape(q, k, d, is_causal, sparse):
-    valid = Flags((k,), 0.5) if sparse else None
+    valid = flags(k, rate=0.5) if sparse else None
     case = attention("any", (), q, k, 1, d, 41 - d, is_causal=is_causal, key_valid=valid)
     assert_close(case.using("native")(*case.inputs()), case.oracle(*case.inputs()))
 

@@ -5,58 +5,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxops import ops
-from tests.ops import oracles
-from tests.support import Case, assert_close, both, normal
+from jaxops.ops._samples import conv as samples
+from jaxops.ops._samples.conv import REFLECT, normed
+from tests.support import as_case, assert_close, both
 
-
-def weights(kernel):
-    scale = max(np.prod(kernel[:3]), 1) ** -0.5
-    return {"kernel": normal(*kernel, scale=scale), "bias": normal(kernel[3])}
-
-
-def conv(label, x, kernel, **options):
-    return Case(label, ops.conv2d, oracles.conv2d, x=normal(*x), **weights(kernel) | options)
-
-
-def patches(label, pixels, kernel, **options):
-    arrays = {"pixels": normal(*pixels), **weights(kernel)}
-    return Case(label, ops.patch_embed, oracles.patch_embed, **arrays | options)
-
-
-def normed(c, groups, **options):
-    return {
-        "norm": (normal(c), normal(c)),
-        "norm_groups": groups,
-        "pre_activation": "silu",
-    } | options
-
-
-REFLECT = {"padding_mode": "reflect"}
-CASES = [
-    conv("grouped", (8, 5, 6, 4), (3, 2, 2, 6), stride=(2, 1), padding=1, groups=2, **normed(4, 2)),
-    conv("winograd", (2, 33, 34, 24), (3, 3, 24, 17), padding=1, **normed(24, 8, **REFLECT)),
-    conv("reflected", (5, 6, 3), (3, 4, 3, 20), padding=((4, 1), (0, 5)), stride=(1, 2), **REFLECT),
-    conv(
-        "depthwise-normed", (6, 7, 9), (3, 3, 1, 9), padding=2, groups=9, **normed(9, 3, **REFLECT)
-    ),
-    conv("activated", (3, 3, 70), (1, 1, 70, 5), pre_activation="relu"),
-    conv("by-patches", (9, 11, 48), (3, 3, 48, 70), padding=1, groups=1),
-    conv("dense", (2, 21, 23, 48), (3, 3, 48, 70), padding=1, activation="gelu"),
-    conv("depthwise", (2, 19, 35, 150), (7, 7, 1, 150), padding=3, groups=150, activation="relu"),
-    conv("depthwise-long", (3, 21, 5), (2, 11, 1, 5), padding=5, groups=5),
-    conv("depthwise-strided", (40, 9, 5), (3, 2, 1, 5), stride=(2, 3), padding=4, groups=5),
-    conv("multiplier", (6, 6, 3), (3, 3, 1, 6), groups=3, bias=None),
-    conv("lopsided", (4, 5, 1), (2, 2, 1, 4), stride=2, padding=((0, 3), (5, 1))),
-    conv("thin", (2, 5, 301, 2), (3, 4, 2, 5), stride=2, padding=3, activation="gelu"),
-    conv("one", (1, 1, 1), (1, 1, 1, 1)),
-    conv("no-items", (0, 4, 4, 2), (3, 3, 2, 5)),
-    conv("no-channels", (4, 4, 0), (3, 3, 0, 5)),
-    conv("only-padding", (0, 4, 2), (3, 3, 2, 5), padding=2),
-    patches("position", (8, 9, 10, 3), (7, 7, 3, 5), position=normal(3, 3, 5)),
-    patches("planar", (2, 3, 37, 70), (7, 7, 3, 96), planar=True),
-    patches("vit", (28, 42, 3), (14, 14, 3, 17), stride=14, padding=0, bias=None),
-    patches("no-items", (0, 8, 8, 3), (7, 7, 3, 4)),
-]
+conv = as_case(samples.conv)
 
 
 def test_by_hand():

@@ -6,72 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxops import ops
-from tests.ops import oracles
-from tests.support import Case, assert_close, custom_calls, in_float64, normal, output_of
+from jaxops.ops._samples import deformable as samples
+from jaxops.ops._samples.deformable import TWO, pixels
+from tests.conformance import NAMED
+from tests.support import as_case, assert_close, custom_calls, in_float64, output_of
 
-TWO, FOUR = ((2, 3), (1, 2)), ((13, 17), (7, 9), (4, 5), (2, 3))
-
-
-def pixels(levels):
-    return sum(h * w for h, w in levels)
-
-
-def sampled(label, batch, levels, q, h, d, points, **options):
-    """`points` is one count for all levels, or a tuple. Some points fall outside."""
-    if isinstance(points, tuple):
-        options["points_per_level"], axes = points, (sum(points),)
-    else:
-        axes = (len(levels), points)
-    arrays = {
-        "value": normal(*batch, pixels(levels), h, d),
-        "locations": normal(*batch, q, h, *axes, 2, scale=0.35, mean=0.5),
-        "weights": normal(*batch, q, h, *axes),
-    }
-    function, oracle = ops.deformable_attention, oracles.deformable_attention
-    return Case(label, function, oracle, **arrays, level_shapes=levels, **options)
-
-
-def fused(label, batch, levels, q, c, h, d, points, references, n=None, biased=True, **options):
-    def layer(inputs, outputs):
-        weight = normal(inputs, outputs, scale=max(inputs, 1) ** -0.5)
-        return weight, normal(outputs) if biased else None
-
-    total = h * int(np.broadcast_to(points, len(levels)).sum())
-    arrays = {
-        "query": normal(*batch, q, c),
-        "value": normal(*batch, pixels(levels), h, d),
-        "reference_points": normal(*references, scale=0.2, mean=0.5),
-        "offsets": layer(c, 2 * total),
-        "logits": layer(c, total),
-        "output": None if n is None else layer(h * d, n),
-    }
-    function, oracle = ops.fused_deformable_attention, oracles.fused_deformable_attention
-    options |= {"level_shapes": levels, "points_per_level": points}
-    return Case(label, function, oracle, **arrays, **options)
-
-
-CASES = [
-    sampled("uneven", (8,), ((3, 2), (1, 3)), 4, 3, 7, (2, 1)),
-    sampled("encoder", (2,), FOUR, 310, 2, 32, 4),
-    sampled("decoder", (), FOUR, 9, 3, 32, 4),
-    sampled("ragged", (3,), FOUR[:3], 5, 3, 77, (3, 6, 3)),
-    sampled("wide", (), TWO, 20, 1, 280, (0, 19)),
-    sampled("discrete", (2,), FOUR[1:], 30, 2, 16, (3, 6, 3), sampling="discrete"),
-    sampled("many-cells", (), ((260, 255),), 40, 1, 2, 3),
-    sampled("one", (), ((1, 1),), 1, 1, 1, 1),
-    sampled("no-items", (0,), TWO, 3, 2, 4, 2),
-    sampled("no-queries", (2,), TWO, 0, 2, 4, 2),
-    sampled("no-points", (2,), TWO, 3, 2, 4, 0),
-    sampled("no-width", (2,), TWO, 3, 2, 0, 2),
-    fused("points", (8,), ((3, 2), (1, 3)), 4, 5, 3, 3, (2, 1), (8, 4, 2, 2), n=6),
-    fused("encoder", (2,), FOUR, 150, 72, 2, 32, 4, (150, 4, 2), n=40),
-    fused("boxes", (2,), FOUR[:3], 70, 32, 4, 8, (3, 6, 3), (2, 70, 1, 4), offset_scale=0.7),
-    fused("discrete", (), TWO, 9, 7, 2, 5, 16, (9, 2, 4), biased=False, sampling="discrete"),
-    fused("past-the-limit", (), TWO, 9, 8, 1, 8, 17, (9, 1, 2), n=8),
-    fused("no-queries", (2,), TWO, 0, 4, 2, 4, 2, (0, 2, 2), n=3),
-    fused("no-points", (2,), TWO, 3, 4, 2, 4, 0, (3, 2, 2), n=3),
-    fused("no-width", (2,), TWO, 3, 4, 2, 0, 2, (3, 2, 2), n=3),
-]
+sampled, fused = as_case(samples.sampled), as_case(samples.fused)
 both = pytest.mark.parametrize("implementation", ["native", "reference"])
 VALUE = np.array([1, 2, 4, 8, 16, 32, 10, 20], "f4").reshape(-1, 1, 1)  # The levels of TWO.
 
@@ -249,16 +189,17 @@ def test_colliding_gradients_have_the_same_bits_every_time():
 
 
 @pytest.mark.gpu
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("argument", range(3))
 def test_each_gradient_alone(argument):
-    case = CASES[2]
+    case = NAMED["deformable_attention-decoder"]
     want = in_float64(jax.grad(case.loss("reference"), argument), *case.inputs())
     assert_close(jax.jit(jax.grad(case.loss("native"), argument))(*case.inputs()), want)
 
 
 @pytest.mark.gpu
 def test_the_fused_gradient_comes_from_backward_kernels():
-    (case,) = (case for case in CASES if str(case) == "fused_deformable_attention-encoder")
+    case = NAMED["fused_deformable_attention-encoder"]
     text = jax.jit(case.gradient("native")).lower(*case.inputs()).compile().as_text()
     assert custom_calls(text, "deformable_attention_backward") == 1
     assert " scatter(" not in text

@@ -8,49 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxops import ops
+from jaxops.ops._samples import dense as samples
+from tests.conformance import NAMED
 from tests.ops import oracles
-from tests.support import Case, assert_close, custom_calls, in_float64, normal
+from tests.support import as_case, assert_close, custom_calls, in_float64
 
-
-def linear(label, batch, k, n, *fused, **options):
-    arrays = {"bias": normal(n), "norm": (normal(k), normal(k)), "residual": normal(*batch, n)}
-    options = {name: arrays[name] for name in fused} | options
-    weight = normal(k, n, scale=max(k, 1) ** -0.5)
-    return Case(label, ops.linear, oracles.linear, x=normal(*batch, k), weight=weight, **options)
-
-
-def mlp(label, batch, k, m, n, biased=True, **options):
-    layers = {}
-    for i, (a, b) in enumerate([(k, m), (m, n)], 1):
-        layers[f"weight{i}"] = normal(a, b, scale=max(a, 1) ** -0.5)
-        layers[f"bias{i}"] = normal(b) if biased else None
-    return Case(label, ops.mlp, oracles.mlp, x=normal(*batch, k), **layers, **options)
-
-
-ALL = ("bias", "norm", "residual")
-CASES = [
-    linear("fused", (8, 3), 5, 7, *ALL, activation="gelu"),
-    linear("bare", (65,), 32, 48),
-    linear("vector", (), 1, 1, "bias"),
-    linear("blocks", (397,), 401, 531, *ALL, activation="silu", eps=1e-3),
-    linear("chunks", (3, 1100), 17, 19, "bias", activation="relu"),
-    linear("few-rows", (2,), 800, 1300, "bias", "residual"),
-    linear("unpacked", (7,), 803, 4192, "bias", activation="gelu"),
-    linear("short-last-task", (110,), 790, 96, "residual"),
-    linear("shared-residual", (5, 7), 16, 16, residual=normal(7, 16)),
-    linear("no-rows", (0,), 5, 7, *ALL),
-    linear("no-inputs", (3,), 0, 7, *ALL, activation="gelu"),
-    linear("no-outputs", (3,), 5, 0, *ALL),
-    mlp("fused", (8, 3), 5, 11, 7, norm=(normal(5), normal(5)), residual=normal(8, 3, 7)),
-    mlp("blocks", (203,), 390, 790, 530, activation="relu"),
-    mlp("bare", (154,), 32, 128, 32, biased=False, activation=None),
-    mlp("hiera", (150,), 96, 200, 96, norm=(normal(96), normal(96)), activation="silu"),
-    mlp("narrowing", (70,), 187, 50, 24, norm=(normal(187), normal(187))),
-    mlp("unpacked", (5,), 48, 800, 64),
-    mlp("vector", (), 1, 1, 1),
-    mlp("no-rows", (0,), 4, 5, 6),
-    mlp("no-hidden", (3,), 4, 0, 6),
-]
+linear = as_case(samples.linear)
 native = partial(ops.linear, implementation="native")
 
 
@@ -88,9 +51,10 @@ def test_half_precision_is_summed_in_f32(dtype):
 
 
 @pytest.mark.gpu
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("argument", range(6))
 def test_each_gradient_alone_uses_the_backward_kernel(argument):
-    case = CASES[0]
+    case = NAMED["linear-fused"]
     gradient = jax.jit(jax.grad(case.loss("native"), argument))
     want = in_float64(jax.grad(case.loss("reference"), argument), *case.inputs())
     assert_close(gradient(*case.inputs()), want)
@@ -100,7 +64,7 @@ def test_each_gradient_alone_uses_the_backward_kernel(argument):
 
 
 def test_per_example_gradients_are_one_call():
-    x, weight = CASES[1].inputs()
+    x, weight = NAMED["linear-bare"].inputs()
     each = jax.jit(jax.vmap(jax.grad(lambda w, row: native(row, w).sum()), (None, 0)))
     assert_close(each(weight, x), np.broadcast_to(x[:, :, None], (65, 32, 48)))
     assert custom_calls(each.lower(weight, x).compile().as_text(), "linear_backward") == 1
@@ -132,7 +96,7 @@ def test_the_bias_gradient_of_a_long_mean():
 
 
 def test_linear_transpose():
-    x, weight = CASES[1].inputs()
+    x, weight = NAMED["linear-bare"].inputs()
     (got,) = jax.linear_transpose(lambda x: native(x, weight), x)(x @ weight)
     assert_close(got, x @ weight @ weight.T)
 
@@ -144,7 +108,12 @@ def test_mlp_stores_no_hidden_layer():
 
 
 @pytest.mark.gpu
-@given(st.integers(1, 40), st.integers(1, 420), st.integers(1, 150), st.sets(st.sampled_from(ALL)))
+@given(
+    st.integers(1, 40),
+    st.integers(1, 420),
+    st.integers(1, 150),
+    st.sets(st.sampled_from(samples.FUSED)),
+)
 def test_any_shape(rows, k, n, fused):
     case = linear("any", (rows,), k, n, *sorted(fused))
     assert_close(case.using("native")(*case.inputs()), case.oracle(*case.inputs()))

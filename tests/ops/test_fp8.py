@@ -1,5 +1,7 @@
 """One flipped code is a step of 6 to 12%, so FP8 results are scored by their equal codes."""
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,11 +9,15 @@ import pytest
 
 from jaxops import ops
 from jaxops._core import library
+from jaxops._core.device import Device
+from jaxops._core.samples import normal
+from jaxops.ops._samples import window as samples
+from jaxops.ops._samples.window import OFFSETS, dense
 from jaxops.ops._window import reference
 from tests.ops import window_oracles as oracles
-from tests.ops.test_window import OFFSETS, arguments_of, dense, layer, stage
-from tests.support import Case, assert_close, both, custom_calls, normal, widen
+from tests.support import as_case, assert_close, both, custom_calls, widen
 
+block, stage = as_case(samples.block), as_case(samples.stage)
 FP8 = jnp.float8_e4m3fn
 EVERY_F16 = np.arange(2**16, dtype="u2").view("f2").reshape(256, 256)
 
@@ -22,12 +28,12 @@ def wide(x):
 
 
 @both
-@pytest.mark.parametrize("dtype", ["float16", "float32", "bfloat16"])
-def test_to_fp8_is_exact(implementation, dtype):
+@pytest.mark.parametrize("dtype", ["float16", "float32", "bfloat16", "float8_e4m3fn"])
+def test_to_fp8_is_exact(implementation, dtype, run_counted):
     with np.errstate(invalid="ignore"):
-        x = EVERY_F16.view(jnp.bfloat16) if dtype == "bfloat16" else EVERY_F16.astype(dtype)
+        x = EVERY_F16.astype(dtype) if dtype == "float32" else EVERY_F16.view(jnp.dtype(dtype))
         want = oracles.q8(wide(x))
-    got = ops.to_fp8(x, implementation=implementation)
+    got = run_counted(dtype, partial(ops.to_fp8, implementation=implementation), x)
     assert got.dtype == FP8
     np.testing.assert_array_equal(wide(got), want)
 
@@ -56,25 +62,22 @@ def test_to_fp8_under_transforms():
 
 
 @both
-def test_the_exponential_is_exact(implementation):
+def test_the_exponential_is_exact(implementation, run_counted):
     if implementation == "native":
-        platform = library.platform_of(jax.devices()[0])
-        assert library.has_kernel("fp8_exponential", platform, required=True)
+        if "fp8_exponential" not in Device.default().library.kernels:
+            pytest.skip("only a build with JAXOPS_TEST_KERNELS has this kernel")
         call = jax.ffi.ffi_call("jaxops_fp8_exponential", jax.ShapeDtypeStruct((256, 256), "f2"))
         numbers = {"batch_rank": np.int64(1), "allow_tf32": np.int64(0)}
-        got = call(EVERY_F16, operands="x", results="out", version=library.VERSION, **numbers)
+        names = {"operands": "x", "results": "out", "version": library.VERSION}
+        got = run_counted("float16", partial(call, **names, **numbers), EVERY_F16)
     else:
         got = jax.jit(lambda x: reference.fp8_exponential(x.astype("f4")))(EVERY_F16)
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(wide(got), oracles.exponential_b(wide(EVERY_F16)))
 
 
-def form(label, x, heads, **more):
-    def window_block(**arguments):
-        return layer(**arguments)
-
-    arguments = arguments_of("fp8", x, 4, heads, more.pop("d", 32), 2, **more)
-    return Case(label, window_block, oracles.window_block, **arguments)
+def form(label, x, heads, d=32, **more):
+    return block(label, "fp8", x, 4, heads, d, 2, **more)
 
 
 LAYERS = [
@@ -82,9 +85,9 @@ LAYERS = [
     form("plain", (3, 9, 10, 128), 4, offset=OFFSETS),
     form("decoder", (12, 12, 96), 4, low=128, offset=(1, 0)),
     form("ragged", (2, 10, 14, 21), 3, d=7, low=5, branch_scales=normal(2, 2)),
-    stage("merge", ops.patch_merge, (12, 20, 32), (128, 64), fp8=True),
-    stage("expand", ops.patch_expand, (6, 9, 64), (64, 128), skip=normal(12, 18, 32), fp8=True),
-    stage("embed", ops.token_embed, (9, 20, 32), (32, 32), second=dense(32, 40), fp8=True),
+    stage("patch_merge", "merge", (12, 20, 32), (128, 64), fp8=True),
+    stage("patch_expand", "expand", (6, 9, 64), (64, 128), skip=normal(12, 18, 32), fp8=True),
+    stage("token_embed", "embed", (9, 20, 32), (32, 32), second=dense(32, 40), fp8=True),
 ]
 
 
@@ -96,11 +99,18 @@ def inputs_of(case, dtype):
 
 
 @both
+@pytest.mark.any_jax
 @pytest.mark.parametrize("dtype", [FP8, "float32"])
 @pytest.mark.parametrize("case", LAYERS, ids=str)
-def test_a_layer_has_the_codes_of_the_oracle(case, dtype, implementation):
+def test_a_layer_has_the_codes_of_the_oracle(case, dtype, implementation, run_counted):
+    def layer(*arrays):
+        """An encoder's two maps stay apart."""
+        call = partial(samples.layer, ops) if case.op == "window_block" else getattr(ops, case.op)
+        return call(**case.arguments(arrays), implementation=implementation)
+
     inputs = inputs_of(case, dtype)
-    got, want = case.using(implementation)(*inputs), case.oracle(*inputs)
+    got = run_counted(jnp.dtype(dtype).name, layer, *inputs)
+    want = getattr(oracles, case.op)(**case.arguments(widen(inputs)))
     for ours, theirs in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         keeps_f16 = case.op in ("patch_expand", "token_embed") and dtype == FP8
         assert ours.dtype == ("float16" if keeps_f16 else dtype)
@@ -129,7 +139,7 @@ def test_a_merge_is_stored_as_at_most_6_and_a_half(implementation):
 
 
 def test_gradients_pass_straight_through_the_roundings():
-    case = stage("embed", ops.token_embed, (5, 4, 6), (6, 7), fp8=True)
+    case = stage("token_embed", "embed", (5, 4, 6), (6, 7), fp8=True)
     x, weight, _ = inputs = case.inputs()
     got = jax.grad(lambda *xs: case.using("native")(*xs).sum(), (0, 1, 2))(*inputs)
     live = (case.oracle(*inputs) > 0).reshape(-1, 7) * 1.0

@@ -1,16 +1,20 @@
 """Products in 8 bits. f32 rounding may flip a code, so only values on the grid are exact."""
 
 import os
+from functools import partial
 
 import jax
 import numpy as np
 import pytest
 
 from jaxops import ops
+from jaxops._core.samples import Tag
+from jaxops.ops._samples import dense
+from tests.conformance import CASES, over
 from tests.ops import oracles
-from tests.ops import test_dense as dense
 from tests.support import assert_close, custom_calls, relative_error, widen
 
+pytestmark = pytest.mark.any_jax
 on_a_cpu = pytest.mark.skipif(
     "JAXOPS_EMULATED" in os.environ or jax.default_backend() != "cpu", reason="a CPU kernel"
 )
@@ -40,10 +44,14 @@ def mlp(x, weight1, bias1, weight2, bias2, activation="gelu", residual=None, **n
 
 
 @both
-@pytest.mark.parametrize("case", dense.CASES, ids=str)
-def test_equals_the_oracle(case, implementation):
+@over(
+    [case for case in CASES if case.op in ("linear", "mlp")],
+    lambda case: pytest.mark.heavy if Tag.HEAVY in case.sample.tags else (),
+)
+def test_equals_the_oracle(case, implementation, run_counted):
     inputs = case.inputs()
-    got = case.function(**case.arguments(inputs), int8=True, implementation=implementation)
+    function = partial(case.sample.run, ops, int8=True, implementation=implementation)
+    got = run_counted("int8", function, *inputs)
     want = {"linear": linear, "mlp": mlp}[case.op](**case.arguments(widen(inputs)))
     assert_close(got, want, 1e-3)  # Not rounding at all would be some 1e-2 away.
 
@@ -83,9 +91,10 @@ def test_what_is_not_finite_spoils_its_row_or_column(bad, implementation):
 
 @both
 @pytest.mark.parametrize(("size", "d"), [((23, 25), 24), ((2, 3), 7)])
-def test_window_attention(size, d, implementation):
+def test_window_attention(size, d, implementation, run_counted):
     qkv = np.random.default_rng(0).standard_normal((*size, 3, 2, d), "f4")
-    got = ops.window_attention(qkv, size, int8=True, implementation=implementation)
+    function = partial(ops.window_attention, window=size, int8=True, implementation=implementation)
+    got = run_counted("int8", function, qkv)
     q, k, v = np.moveaxis(qkv.astype("f8"), 2, 0)
     k, q = rounded(k, q.reshape(-1, d).T)
     assert_close(

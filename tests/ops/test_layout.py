@@ -3,34 +3,6 @@ import numpy as np
 import pytest
 
 from jaxops import ops
-from tests.ops import oracles
-from tests.support import Case, normal
-
-
-def case(op, label, **arguments):
-    return Case(label, getattr(ops, op), getattr(oracles, op), **arguments)
-
-
-CASES = [
-    case("add", "odd", a=normal(8, 3, 7), b=normal(8, 3, 7)),
-    case("add", "long", a=normal(70001), b=normal(70001)),
-    case("add", "scalar", a=normal(), b=normal()),
-    case("add", "empty", a=normal(0, 3), b=normal(0, 3)),
-    case("window_partition", "padded", x=normal(8, 4, 5, 3), window=3),
-    case("window_partition", "hiera", x=normal(32, 30, 96), window=7),
-    case("window_partition", "oversized", x=normal(1, 1, 1), window=4),
-    case("window_partition", "empty", x=normal(2, 0, 5, 3), window=3),
-    case("window_unpartition", "padded", windows=normal(8, 4, 3, 3, 2), size=(4, 5)),
-    case("window_unpartition", "hiera", windows=normal(25, 7, 7, 96), size=(32, 30)),
-    case("window_unpartition", "empty", windows=normal(0, 3, 3, 2), size=(0, 5)),
-    case("max_pool2", "packed", x=normal(8, 4, 6, 9), channels=(2, 5)),
-    case("max_pool2", "wide", x=normal(3, 20, 34, 96)),
-    case("max_pool2", "one", x=normal(2, 2, 1)),
-    case("max_pool2", "empty", x=normal(0, 2, 2, 3)),
-    case("upsample_add", "odd", lateral=normal(8, 2, 6, 3), coarse=normal(8, 1, 3, 3)),
-    case("upsample_add", "wide", lateral=normal(10, 12, 1100), coarse=normal(5, 6, 1100)),
-    case("upsample_add", "empty", lateral=normal(0, 4, 3), coarse=normal(0, 2, 3)),
-]
 
 
 def test_by_hand():

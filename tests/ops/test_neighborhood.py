@@ -7,37 +7,10 @@ from hypothesis import strategies as st
 
 from jaxops import ops
 from jaxops.ops._neighborhood import axis_taps
-from tests.ops import oracles
-from tests.support import Case, assert_close, both, in_float64, normal
+from jaxops.ops._samples.neighborhood import neighborhood
+from tests.support import as_case, assert_close, both, in_float64
 
-
-def case(label, fine, coarse, widths, kernel_size, border="shift", points=None, batch=()):
-    heads, d, e = widths
-    arguments = {
-        "q": normal(*batch, *fine, heads, d),
-        "k": normal(*batch, *coarse, heads, d),
-        "v": normal(*batch, *coarse, heads, e),
-        "kernel_size": kernel_size,
-        "border": border,
-    }
-    if points is None:
-        return Case(label, ops.neighborhood_upsample, oracles.neighborhood_upsample, **arguments)
-    uv = normal(*batch, points, 2, scale=0.35, mean=0.5)
-    return Case(label, ops.neighborhood_sample, oracles.neighborhood_sample, **arguments, uv=uv)
-
-
-CASES = [
-    case("small", (6, 7), (3, 4), (2, 3, 5), 3, batch=(8,)),
-    case("cells", (24, 32), (4, 2), (1, 64, 136), 3, "zero"),
-    case("uneven", (25, 20), (10, 9), (2, 12, 7), 9),
-    case("equal-sizes", (17, 9), (17, 9), (1, 72, 8), 15, "zero"),
-    case("ties", (37, 41), (12, 2), (1, 4, 4), 3, "zero"),
-    case("no-width", (3, 2), (1, 1), (2, 0, 3), 1, batch=(2,)),
-    case("small", (6, 7), (3, 4), (2, 3, 5), 3, "zero", 5, batch=(8,)),
-    case("cells", (36, 20), (6, 5), (2, 32, 72), 5, points=150),
-    case("uneven", (25, 20), (10, 11), (1, 7, 5), 9, "zero", 70, batch=(2,)),
-    case("no-points", (4, 4), (2, 2), (2, 3, 5), 1, points=0),
-]
+case = as_case(neighborhood)
 
 
 def test_the_worked_taps():
@@ -80,6 +53,8 @@ def pull_back(function, *inputs):
 
 
 @pytest.mark.gpu
+@pytest.mark.exhaustive
+@pytest.mark.any_jax
 @settings(max_examples=30)
 @given(st.sampled_from(range(1, 16, 2)), st.sampled_from(["shift", "zero"]), st.data())
 def test_any_geometry(kernel_size, border, data):
@@ -97,7 +72,9 @@ def test_any_geometry(kernel_size, border, data):
     assert_close(np.sum(backward(out)[2] * inputs[2]), np.sum(np.square(out)))
 
     centres = (np.indices(fine).reshape(2, -1).T[:, ::-1] + 0.5) / fine[::-1]
-    sampled = ops.neighborhood_sample(*inputs, centres.astype("f4"), **dense.options)
+    sampled = ops.neighborhood_sample(
+        *inputs, centres.astype("f4"), kernel_size=kernel_size, border=border
+    )
     assert_close(sampled.reshape(out.shape), out, 3e-5)  # A centre's f32 coordinate is rounded.
 
 
@@ -141,6 +118,7 @@ def test_large_scores_stay_finite(sign):
 
 
 @pytest.mark.gpu
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("index", range(4))
 def test_each_gradient_alone(index):
     sparse = case("alone", (9, 20), (3, 4), (2, 3, 5), 3, points=9)

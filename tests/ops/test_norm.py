@@ -1,37 +1,10 @@
-from functools import partial
-
 import numpy as np
 import pytest
 
 from jaxops import ops
 from tests.ops import oracles
-from tests.support import Case, assert_close, normal
+from tests.support import assert_close
 
-
-def layer_norm(label, *shape, **options):
-    arrays = {"x": normal(*shape), "scale": normal(shape[-1]), "bias": normal(shape[-1])}
-    return Case(label, ops.layer_norm, oracles.layer_norm, **arrays, **options)
-
-
-softmax = partial(Case, function=ops.softmax, oracle=oracles.softmax)
-CASES = [
-    layer_norm("gelu", 8, 3, 7, gelu=True),
-    layer_norm("wide", 65, 1152, eps=1e-5),
-    layer_norm("narrow", 9001, 4, gelu=True),
-    layer_norm("ragged", 45, 37, gelu=True),
-    layer_norm("wide-ragged", 5, 77, gelu=True),
-    layer_norm("long", 2, 20001),
-    layer_norm("one", 1),
-    layer_norm("no-rows", 0, 5),
-    layer_norm("no-width", 3, 0),
-    softmax("odd", x=normal(8, 3, 7)),
-    softmax("long", x=normal(3, 28736, scale=4)),
-    softmax("narrow", x=normal(9001, 3)),
-    softmax("ragged", x=normal(45, 37)),
-    softmax("one", x=normal(1)),
-    softmax("no-rows", x=normal(0, 5)),
-    softmax("no-width", x=normal(3, 0)),
-]
 both = pytest.mark.parametrize("implementation", ["native", "reference"])
 
 

@@ -2,23 +2,7 @@ import numpy as np
 import pytest
 
 from jaxops import ops
-from tests.ops import oracles
-from tests.support import Case, assert_close, both, normal
-
-
-def pool(label, x, size, **options):
-    return Case(
-        label, ops.adaptive_avg_pool, oracles.adaptive_avg_pool, x=normal(*x), size=size, **options
-    )
-
-
-CASES = [
-    pool("overlapping", (8, 5, 7, 3), (3, 2)),
-    pool("whole", (2, 8, 300, 128), (4, 150)),
-    pool("planar", (2, 37, 9, 40), (13, 7), planar=True),
-    pool("global", (600, 3, 5), 1),
-    pool("nothing", (2, 0, 4, 3), (0, 2)),
-]
+from tests.support import assert_close, both
 
 
 @both

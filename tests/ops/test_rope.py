@@ -2,34 +2,7 @@ import numpy as np
 import pytest
 
 from jaxops import ops
-from tests.ops import oracles
-from tests.support import Case, both, normal
-
-
-def rope(label, x, period, **options):
-    tables = {name: normal(period, x[-1]) for name in ("cos", "sin")}
-    return Case(label, ops.rope, oracles.rope, x=normal(*x), **tables, **options)
-
-
-def axial(label, x, count, heads, **options):
-    periods = normal(count, scale=0.2, mean=2)
-    return Case(
-        label, ops.rope2d, oracles.rope2d, x=normal(*x), periods=periods, heads=heads, **options
-    )
-
-
-CASES = [
-    axial("small", (8, 3, 5, 24), 3, 2),
-    axial("whole-vectors", (2, 9, 31, 128), 16, 2),
-    axial("planar", (2, 60, 17, 19), 5, 3, planar=True),
-    axial("planar-wide", (64, 3, 5), 16, 1, planar=True),
-    axial("empty", (3, 0, 4), 1, 1),
-    rope("tail", (8, 7, 6), 3, rotated=5),
-    rope("wide", (2, 150, 256), 64),
-    rope("clamped", (3, 2), 9, rotated=10**12),
-    rope("none", (3, 18), 1, rotated=0),
-    rope("empty", (0, 4), 2),
-]
+from tests.support import both
 
 
 def test_by_hand():

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -6,99 +8,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxops import ops
+from jaxops.ops._samples import window as samples
 from jaxops.ops._window import reference
-from tests.ops import window_oracles as oracles
-from tests.support import Case, assert_close, both, custom_calls, normal
+from tests.conformance import CASES, over
+from tests.support import as_case, assert_close, both, custom_calls
 
-CALL = ("offset", "coarse", "branch_scales", "round_output", "implementation")
-
-
-def layer(x, **arguments):
-    call = {name: arguments.pop(name) for name in CALL if name in arguments}
-    return ops.window_block(x, ops.pack_window_weights(**arguments), **call)
-
-
-def joined(result, xp):
-    """An encoder layer's two maps as one array."""
-    if not isinstance(result, tuple):
-        return result
-    return xp.concatenate([y.reshape(*y.shape[:-3], -1) for y in result], -1)
-
-
-def window_block(**arguments):
-    return joined(layer(**arguments), jnp)
-
-
-def dense(inputs, outputs, bias=True, gain=1.0):
-    return normal(inputs, outputs, scale=gain * inputs**-0.5), normal(outputs) if bias else None
-
-
-def arguments_of(kind, x, window, heads, d, parts=3, bias=True, table=True, **more):
-    """`embed`, `low`, `merge`, `pool` and `hidden` are widths. The rest are passed on."""
-    embed, low, merge, pool = (more.pop(name, None) for name in ("embed", "low", "merge", "pool"))
-    c = embed[-1] if embed else x[-1]
-    o, is_l2 = pool or c, kind in ("l2", "fp8")
-    hidden, t = more.pop("hidden", 2 * o), window**2
-
-    def norm(width, gain):
-        return normal(width, scale=gain / 4, mean=gain), normal(width, scale=0.2) if bias else None
-
-    arguments = {"x": normal(*x), "kind": kind, "window": window, "heads": heads}
-    if low:
-        arguments["coarse"] = normal(*x[:-3], x[-3] // 2, x[-2] // 2, low)
-        arguments["expand"] = dense(low, 4 * c, bias)
-    arguments |= {
-        "norm1": norm(c, c**0.5 if is_l2 else 1),
-        "qkv": dense(c, parts * heads * d, bias and not is_l2, 0.5 if is_l2 else 1),
-        "projection": dense(heads * d, o, bias),
-        "norm2": norm(o, o**0.5 if kind == "fp8" else 1),
-        "up": dense(o, hidden, bias),
-        "down": dense(hidden, o, bias),
-    }
-    if table and kind != "hiera":
-        arguments["table"] = normal(heads, t, t, scale=1 / window if parts == 1 else 1)
-    if embed:
-        arguments["embed"] = tuple(map(dense, (x[-1], *embed), embed))
-    if merge:
-        arguments["merge"] = dense(4 * c, merge)
-    return arguments | more | ({"shortcut": dense(c, o)} if pool else {})
-
-
-def block(label, *sizes, **more):
-    def oracle(**arguments):
-        return joined(oracles.window_block(**arguments), np)
-
-    return Case(label, window_block, oracle, **arguments_of(*sizes, **more))
-
-
-def stage(label, op, x, weight, **more):
-    arrays = dict(zip(("weight", "bias"), dense(*weight), strict=True))
-    skip = {"skip": more.pop("skip")} if "skip" in more else {}
-    return Case(label, op, getattr(oracles, op.__name__), x=normal(*x), **skip | arrays | more)
-
-
-FIRST = block("decoder", "l2", (8, 2, 4, 5), 2, 2, 3, low=3, bias=False, branch_scales=normal(8, 2))
-FIRST.packs = {"norm1": "vectors", "norm2": "vectors"}
-FIRST.packs |= dict.fromkeys(("expand", "qkv", "projection", "up", "down"), "matrices")
-OFFSETS = np.array([[1, -2], [0, 0], [13, 2]], "i4")
-CASES = [
-    FIRST,
-    block("swin-shifted", "swin", (2, 9, 10, 21), 7, 3, 7, offset=(3, 3)),
-    block("swin-traced", "swin", (3, 5, 9, 40), 4, 1, 40, offset=OFFSETS, hidden=200),
-    block("hiera", "hiera", (9, 17, 96), 8, 1, 96, branch_scales=normal(2, mean=1)),
-    block("hiera-pooled", "hiera", (2, 6, 10, 20), 4, 2, 18, pool=36),
-    block("l2-encoder", "l2", (10, 12, 16), 8, 2, 32, 1, embed=(32,), merge=64, offset=(2, 2)),
-    block("l2-decoder", "l2", (3, 8, 10, 64), 8, 2, 32, low=96, offset=OFFSETS),
-    block("l2-within-a-window", "l2", (1, 3, 128), 8, 4, 32, offset=(7, 5)),
-    block("empty", "swin", (2, 0, 4, 6), 3, 2, 3, table=False),
-    stage("small", ops.patch_merge, (8, 4, 6, 3), (12, 5)),
-    stage("wide", ops.patch_merge, (10, 18, 40), (160, 70), bias=None),
-    stage("skip", ops.patch_expand, (8, 2, 3, 5), (5, 12), skip=normal(8, 4, 6, 3)),
-    stage("bare", ops.patch_expand, (5, 9, 70), (70, 160), skip=None),
-    stage("one", ops.token_embed, (8, 3, 5, 4), (4, 6)),
-    stage("two", ops.token_embed, (9, 10, 33), (33, 70), second=dense(70, 20)),
-    stage("no-items", ops.token_embed, (0, 3, 5, 4), (4, 6)),
-]
+block, layer = as_case(samples.block), partial(samples.layer, ops)
 
 
 def example(kind, window):
@@ -167,6 +82,7 @@ def test_the_expanded_map_reflects_on_the_coarse_grid(implementation):
 
 
 @pytest.mark.gpu
+@pytest.mark.any_jax
 @settings(max_examples=12)
 @given(st.sampled_from(["swin", "hiera", "l2"]), st.integers(1, 8), st.data())
 def test_any_geometry(kind, window, data):
@@ -175,13 +91,14 @@ def test_any_geometry(kind, window, data):
     assert_close(case.using("native")(*case.inputs()), case.oracle(*case.inputs()))
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("implementation", ["native", None])
 def test_a_window_too_large_for_a_gpu(implementation):
     case = block("large", "swin", (2, 15, 13, 24), 12, 2, 12, offset=(6, 6))
     assert_close(case.using(implementation)(*case.inputs()), case.oracle(*case.inputs()))
 
 
-@pytest.mark.parametrize("case", CASES[1:5], ids=str)
+@over(case for case in CASES if str(case).startswith(("window_block-swin", "window_block-hiera")))
 def test_the_block_as_smaller_ops(case, monkeypatch):
     monkeypatch.setattr("jaxops.ops._window.block._MOST_CPU_WEIGHTS", 0)
     compiled = jax.jit(case.using(None)).lower(*case.inputs()).compile()

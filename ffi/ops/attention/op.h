@@ -110,3 +110,8 @@ struct WindowAttention {
 };
 
 }  // namespace jaxops
+
+#define JAXOPS_ATTENTION_KERNELS(X)        \
+  X(attention, Attention)                  \
+  X(attention_backward, AttentionBackward) \
+  X(window_attention, WindowAttention)

@@ -118,7 +118,6 @@ Tensor moved(Tensor tensor, Index elements) {
 
 }  // namespace
 
-// `_workspace` in jaxops/ops/_conv.py makes room for the rows.
 void run(const Conv2dBackward& op, Context& context) {
   require_one_dtype("`x`, its gradient, `kernel` and `cotangent`", op.cotangent,
                     {op.x, op.d_x, op.kernel});

@@ -9,7 +9,7 @@
 namespace jaxops::gpu {
 namespace {
 
-constexpr Index kRunPixels = 1024;  // As in `_workspace` in jaxops/ops/_conv.py.
+constexpr Index kRunPixels = 1024;
 
 // Each run has three floats: a pivot near its mean, the rest of that mean, and its variance. Once
 // joined, the first run's are the group's `Moments`.

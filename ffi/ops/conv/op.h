@@ -112,3 +112,8 @@ struct PatchEmbed : Convolution {
 };
 
 }  // namespace jaxops
+
+#define JAXOPS_CONV_KERNELS(X)       \
+  X(conv2d, Conv2d)                  \
+  X(conv2d_backward, Conv2dBackward) \
+  X(patch_embed, PatchEmbed)

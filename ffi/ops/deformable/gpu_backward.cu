@@ -181,7 +181,6 @@ void by_sorting(Context& context, const Op& op) {
   if (op.queries * op.points > kMostEntries) {
     throw std::invalid_argument("on a GPU, a head may have at most 2^30 points over all queries");
   }
-  // `_workspace` in jaxops/ops/_deformable.py makes room for this.
   Sorted sorted{{}, 4 * op.queries * op.points, {}};
   for (int l = 0; l < op.depth; ++l) {
     sorted.starts[l] = sorted.per_head;
@@ -219,7 +218,7 @@ void run(const DeformableAttentionBackward& op, Context& context) {
   if (op.d_value && op.is_deterministic) by_sorting(context, op);
   if (op.d_value && !op.is_deterministic) {
     sums = context.take_rows(op.value, size, DType::kF32);
-    context.zero({sums.base.bytes, context.spare().data - sums.base.bytes});
+    context.zero({sums.base.bytes, context.spare() - sums.base.bytes});
   }
   if (!(sums || op.d_locations || op.d_weights)) return;
   with_element(op.value, [&](auto element) {

@@ -5,7 +5,6 @@
 
 namespace jaxops {
 
-// jaxops/ops/_deformable.py has the same limits.
 constexpr int kMostLevels = 16;
 constexpr Index kLongestSide = 1 << 22;  // So that f32 holds a pixel's number, and its halves.
 constexpr Index kMostFusedPoints = 32;
@@ -124,3 +123,8 @@ struct FusedDeformableAttention : Pyramid {
 };
 
 }  // namespace jaxops
+
+#define JAXOPS_DEFORMABLE_KERNELS(X)                            \
+  X(deformable_attention, DeformableAttention)                  \
+  X(deformable_attention_backward, DeformableAttentionBackward) \
+  X(fused_deformable_attention, FusedDeformableAttention)

@@ -71,7 +71,6 @@ void differentiate(const DenseBackward& op, Context& context) {
   const DType dtype = op.x.base.dtype;
   const bool has_norm = static_cast<bool>(op.norm_scale);
   const bool has_activation = op.activation != Activation::kNone;
-  // `_linear_workspace` and `_mlp_workspace` in jaxops/ops/_dense.py make room for these.
   const Tensor h = has_norm ? context.take_rows(op.x, op.inputs, dtype) : op.x;
   const Tensor d_h = has_norm ? context.take_rows(op.x, op.inputs, DType::kF32) : op.d_x;
   const Tensor g =

@@ -116,3 +116,9 @@ struct MlpBackward : DenseBackward {
 };
 
 }  // namespace jaxops
+
+#define JAXOPS_DENSE_KERNELS(X)      \
+  X(linear, Linear)                  \
+  X(linear_backward, LinearBackward) \
+  X(mlp, Mlp)                        \
+  X(mlp_backward, MlpBackward)

@@ -19,20 +19,6 @@ struct ToFp8 {
   }
 };
 
-// The exponential of "fp8" window layers. No op calls it: it lets every input be checked on a
-// device, since a layer's own roundings would hide a wrong last bit.
-struct Fp8Exponential {
-  Tensor x, out;
-  Index items, width;
-
-  explicit Fp8Exponential(Call& call)
-      : x(call.input("x", "c")),
-        out(call.output("out", "c")),
-        items(call.items()),
-        width(call.size('c')) {
-    call.require(x.base.dtype == DType::kF16 && out.base.dtype == DType::kF16,
-                 "`x` and `out` must be f16");
-  }
-};
-
 }  // namespace jaxops
+
+#define JAXOPS_FP8_KERNELS(X) X(to_fp8, ToFp8)

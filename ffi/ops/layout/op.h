@@ -88,3 +88,10 @@ struct UpsampleAdd : MapSizes {
 };
 
 }  // namespace jaxops
+
+#define JAXOPS_LAYOUT_KERNELS(X)       \
+  X(add, Add)                          \
+  X(max_pool2, MaxPool2)               \
+  X(upsample_add, UpsampleAdd)         \
+  X(window_partition, WindowPartition) \
+  X(window_unpartition, WindowUnpartition)

@@ -80,7 +80,6 @@ struct CornerSortKernel {
   }
 };
 
-// `_workspace` in jaxops/ops/_neighborhood.py makes room for the sort.
 inline Queries list_queries(Context& context, const Neighborhood& op, int per_entry) {
   Queries queries{absent(op.q), 4 / per_entry * op.points, op.down.tile * op.across.tile,
                   per_entry};

@@ -192,3 +192,9 @@ using NeighborhoodUpsampleBackward = NeighborhoodBackward<false>;
 using NeighborhoodSampleBackward = NeighborhoodBackward<true>;
 
 }  // namespace jaxops
+
+#define JAXOPS_NEIGHBORHOOD_KERNELS(X)                        \
+  X(neighborhood_sample, NeighborhoodSample)                  \
+  X(neighborhood_sample_backward, NeighborhoodSampleBackward) \
+  X(neighborhood_upsample, NeighborhoodUpsample)              \
+  X(neighborhood_upsample_backward, NeighborhoodUpsampleBackward)

@@ -85,7 +85,6 @@ void differentiate_norm(Context& context, const NormGradients& norm, Index items
   if (norm.d_bias) sum_rows(context, norm.d_out, width, norm.d_bias);
 }
 
-// `_workspace` in jaxops/ops/_norm.py makes room for the rows.
 void run(const LayerNormBackward& op, Context& context) {
   require_one_dtype("`x` and `cotangent`", op.x, {op.cotangent});
   const Tensor d_out = op.gelu ? context.take_rows(op.x, op.width, DType::kF32) : op.cotangent;

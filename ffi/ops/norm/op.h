@@ -50,3 +50,8 @@ struct LayerNormBackward : LayerNormInput {
 };
 
 }  // namespace jaxops
+
+#define JAXOPS_NORM_KERNELS(X)              \
+  X(layer_norm, LayerNorm)                  \
+  X(layer_norm_backward, LayerNormBackward) \
+  X(softmax, Softmax)

@@ -32,3 +32,5 @@ struct AdaptiveAvgPool {
 };
 
 }  // namespace jaxops
+
+#define JAXOPS_POOL_KERNELS(X) X(adaptive_avg_pool, AdaptiveAvgPool)

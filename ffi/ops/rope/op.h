@@ -42,3 +42,7 @@ struct Rope2d {
 };
 
 }  // namespace jaxops
+
+#define JAXOPS_ROPE_KERNELS(X) \
+  X(rope, Rope)                \
+  X(rope2d, Rope2d)

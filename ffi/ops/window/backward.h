@@ -83,12 +83,13 @@ class BlockGradient {
 
   JAXOPS_STEP Tile at(TilePlan::Spot spot) const { return {memory_ + spot.offset, spot.stride}; }
   JAXOPS_STEP float* note(int which) const { return at(p_.notes)[which]; }
-  JAXOPS_STEP bool is_fp8() const { return op_.kind == WindowKind::kFp8; }
+  JAXOPS_STEP bool is_fp8() const { return op_.rounds_to_fp8(); }
+  JAXOPS_STEP bool is_softmax() const { return op_.weighting() == Weighting::kSoftmax; }
   JAXOPS_STEP float branch_scale(int which) const {
     return op_.branch_scales ? floats(op_.branch_scales[item_])[which] : 1.0f;
   }
   JAXOPS_STEP float score_scale() const {
-    return op_.reflects() ? 1.0f : inverse_root(static_cast<float>(op_.head_width));
+    return is_softmax() ? inverse_root(static_cast<float>(op_.head_width)) : 1.0f;
   }
 
   template <class Body>
@@ -108,7 +109,7 @@ class BlockGradient {
       const int x = across.place(window % per_row, within % n);
       const bool is_inside = down.has(y) && across.has(x);
       body(row, line, is_inside ? Index{y} * op_.columns + x : -1,
-           is_inside || op_.kind != WindowKind::kSwin ||
+           is_inside || op_.border() != Border::kMasked ||
                (down.has_padded(y) && across.has_padded(x)));
     });
   }
@@ -134,9 +135,10 @@ class BlockGradient {
   }
   JAXOPS_STEP Vec half(Vec x) const { return is_fp8() ? round_to_f16(x) : x; }
 
-  JAXOPS_STEP bool is_gain(int norm) const { return op_.kind == WindowKind::kL2 && norm == 1; }
-  JAXOPS_STEP float norm_share() const {
-    return op_.reflects() ? 1.0f : 1.0f / static_cast<float>(op_.channels);
+  JAXOPS_STEP bool is_layer_norm(int norm) const { return op_.norm(norm) == WindowNorm::kLayer; }
+  JAXOPS_STEP bool is_gain(int norm) const { return op_.norm(norm) == WindowNorm::kGain; }
+  JAXOPS_STEP float norm_share(int norm) const {
+    return is_layer_norm(norm) ? 1.0f / static_cast<float>(op_.channels) : 1.0f;
   }
 
   // Tokens beyond the map become zeros.
@@ -144,12 +146,12 @@ class BlockGradient {
     const int c = op_.channels, width = p_.channels;
     const float *scale = vectors_ + op_.norms[norm], *bias = scale + width;
     const Tile x = at(p_.x), standard = at(p_.standard[norm]), normed = at(p_.normed[norm]);
-    const float share = norm_share();
+    const float share = norm_share(norm);
     e_.each_row(rows_, [&](int row, const auto& line) {
       const float inside = note(kInside)[row];
       float mean = 0.0f, inverse = inside;
       auto centred = [&](int j) { return first_lanes(c - j) ? load(x[row] + j) - mean : Vec{}; };
-      if (!op_.reflects()) mean = line.sum(width, centred) * share;
+      if (is_layer_norm(norm)) mean = line.sum(width, centred) * share;
       if (!is_gain(norm)) {
         const float squares = line.sum(width, [&](int j) { return centred(j) * centred(j); });
         inverse = inside > 0.0f ? inverse_root(squares * share + op_.eps) : 0.0f;
@@ -169,7 +171,7 @@ class BlockGradient {
     const float* scale = vectors_ + op_.norms[norm];
     const Tile g = at(p_.g), d = at(p_.work);
     const Tile standard = at(p_.standard[norm]), normed = at(p_.normed[norm]);
-    const float share = norm_share();
+    const float share = norm_share(norm);
     e_.each_row(rows_, [&](int row, const auto& line) {
       const float inside = note(kInside)[row], inverse = note(norm)[row];
       if (is_fp8() || inside == 0.0f) {
@@ -179,7 +181,7 @@ class BlockGradient {
       }
       auto scaled = [&](int j) { return load(d[row] + j) * load(scale + j); };
       auto projected = [&](int j) { return scaled(j) * load(standard[row] + j); };
-      const float mean = op_.reflects() ? 0.0f : line.sum(width, scaled) * share;
+      const float mean = is_layer_norm(norm) ? line.sum(width, scaled) * share : 0.0f;
       const float along = is_gain(norm) ? 0.0f : line.sum(width, projected) * share;
       line.each(width, [&](int j) {
         const Vec term = (scaled(j) - mean - load(standard[row] + j) * along) * inverse;
@@ -230,7 +232,7 @@ class BlockGradient {
     const float* bias = vectors_ + op_.up.bias;
     normalize(1);
     e_.forward(op_.up, at(p_.normed[1]), up, rows_, p_.channels);
-    if (op_.reflects()) {
+    if (op_.activation() == WindowActivation::kSoftGate) {
       each(rows_, p_.hidden, [&](int row, int j) {
         using Gate = SoftGate;
         const Vec z = load(up[row] + j) + load(bias + j), c = clip(z, Gate::kBound);
@@ -290,7 +292,7 @@ class BlockGradient {
 
   // The weight of a score in an "l2" or "fp8" layer, and the slope of its logarithm.
   JAXOPS_STEP Vec exponential(Vec score, Vec& slope) const {
-    if (is_fp8()) {
+    if (op_.weighting() == Weighting::kFp8Exponential) {
       using Fit = Fp8ExponentialFit;
       const Vec s = round_to_f16(score), t = round_to_f16(s * Fit::kScale);
       const Vec rise = round_to_f16(Fit::kSlope - t * t) - 2.0f * t * t;
@@ -316,7 +318,7 @@ class BlockGradient {
       const float* keep = at(p_.keys)[row / t];
       const float* terms = table_ ? table(table_, head)[row % t] : nullptr;
       auto score = [&](int j) { return load(w + j) * scale + (terms ? load(terms + j) : Vec{}); };
-      if (op_.reflects()) {
+      if (!is_softmax()) {
         const float inverse = reciprocal(line.sum(side, [&](int j) {
           Vec slope;
           const Vec any = exponential(score(j), slope),

@@ -7,7 +7,7 @@ namespace jaxops::JAXOPS_BACK_END {
 
 constexpr int kTileTokens = 64;
 
-// Where each intermediate lies in a tile's memory. `_workspace` in block.py has a bound on `size`.
+// Where each intermediate lies in a tile's memory.
 struct TilePlan {
   struct Spot {
     int offset, stride;
@@ -39,7 +39,7 @@ struct TilePlan {
     attended = tokens(inner), d_attended = tokens(inner);
     up = tokens(hidden), slopes = tokens(hidden);
     weights = take(op.heads * rows, side);
-    weight_slopes = op.reflects() ? take(op.heads * rows, side) : weights;
+    weight_slopes = op.weighting() == Weighting::kSoftmax ? weights : take(op.heads * rows, side);
     d_scores = take(rows, side);
     keys = take(windows, side);
     notes = take(4, static_cast<int>(round_up(rows, 16)));

@@ -81,7 +81,8 @@ class Worker {
 
   void locate(Index first, Index windows, Places& places) const {
     const Index per_row = across_.windows();
-    const bool reflects = op_.reflects(), masks = op_.kind == WindowKind::kSwin;
+    const bool reflects = op_.border() == Border::kReflected;
+    const bool masks = op_.border() == Border::kMasked;
     places.windows = max(windows, 0);
     for (Index window = first, j = 0; window < first + windows; ++window) {
       const int top = down_.place(static_cast<int>(window / per_row), 0);

@@ -13,7 +13,7 @@ struct WindowWeights {
   const float *matrices, *vectors;
   Tile table;  // By head and key, with lanes along the queries. Null if there is none.
 
-  bool is_fp8() const { return op.kind == WindowKind::kFp8; }
+  bool is_fp8() const { return op.rounds_to_fp8(); }
 
   // `rows` of a layer's outputs from `first` on, with their bias.
   Product product(const PackedLayer& layer, Index first, Index rows, Tile in, Index depth,
@@ -42,7 +42,9 @@ enum class Presence : char { kInside, kPadding, kMasked };
 class Block {
  public:
   // A softmax takes its scores in powers of two, so its table is scaled by this as well.
-  static float score_unit(const WindowLayer& op) { return op.reflects() ? 1.0f : 1.44269504f; }
+  static float score_unit(const WindowLayer& op) {
+    return op.weighting() == Weighting::kSoftmax ? 1.44269504f : 1.0f;
+  }
 
   // Tiles are `stride` wide, which leaves a vector's room after the last token.
   Block(const WindowWeights& weights, Index stride, const float (&branch_scales)[2],
@@ -57,7 +59,7 @@ class Block {
     attended_ = {scratch.take(inner_ * stride), stride};
     panel_ = {scratch.take((widest + max(op_.tokens(), kHiddenRows)) * kTileColumns), kTileColumns};
     factors_ = {scratch.take(3 * stride), stride};
-    const float scale = op_.reflects() ? 1.0f : 1.0f / __builtin_sqrtf(op_.head_width);
+    const float scale = is_softmax() ? 1.0f / __builtin_sqrtf(op_.head_width) : 1.0f;
     const float values[] = {branch_scales[0], branch_scales[1], scale * score_unit(op_)};
     for (int i = 0; i < 3; ++i) {
       for (Index j = 0; j < stride; j += kLanes) store(factors_[i] + j, splat(values[i]));
@@ -74,7 +76,7 @@ class Block {
   void run(Tile x, Index windows, const Presence* presence, const Idle& idle) {
     const Index tokens = windows * op_.tokens(), results = op_.pools ? tokens / 4 : tokens;
     normalize(0, x, op_.channels, tokens, normed_);
-    for (Index j = 0; j < tokens && !op_.reflects(); ++j) {
+    for (Index j = 0; j < tokens && op_.border() != Border::kReflected; ++j) {
       if (presence[j] == Presence::kInside) continue;
       for (Index c = 0; c < op_.channels; ++c) normed_[c][j] = 0.0f;
     }
@@ -101,6 +103,8 @@ class Block {
   // With the panel of its inputs, this much of the hidden layer stays in L1.
   static constexpr Index kHiddenRows = kTileColumns <= 16 ? 6 * kGroup : 3 * kGroup;
 
+  bool is_softmax() const { return op_.weighting() == Weighting::kSoftmax; }
+
   // Whether none of `count` tokens has a result, as in the rows of a window above or below the map.
   bool is_dropped(const Presence* presence, Index count) const {
     return !op_.pools && !__builtin_memchr(presence, static_cast<int>(Presence::kInside), count);
@@ -115,13 +119,14 @@ class Block {
   void normalize(int which, Tile x, Index width, Index columns, Tile out) const {
     const float* scale = w_.vectors + op_.norms[which];
     const float* bias = scale + round_up(width, kGroup);
-    const bool is_gain = op_.kind == WindowKind::kL2 && which == 1, rounds = w_.is_fp8();
-    const float share = op_.reflects() ? 1.0f : 1.0f / static_cast<float>(width);
+    const WindowNorm norm = op_.norm(which);
+    const bool rounds = w_.is_fp8();
+    const float share = norm == WindowNorm::kLayer ? 1.0f / static_cast<float>(width) : 1.0f;
     for (Index j = 0; j < columns; j += kLanes) {
       Vec mean{}, inverse = splat(1.0f);
       auto centred = [&](Index c) { return load(x[c] + j) - mean; };
-      if (!op_.reflects()) mean = sum_rows(width, centred) * share;
-      if (!is_gain) {
+      if (norm == WindowNorm::kLayer) mean = sum_rows(width, centred) * share;
+      if (norm != WindowNorm::kGain) {
         const Vec squares = sum_rows(width, [&](Index c) { return centred(c) * centred(c); });
         const Vec sum = squares * share + op_.eps;
         JAXOPS_EACH(lane, kLanes) inverse[lane] = __builtin_sqrtf(sum[lane]);
@@ -153,13 +158,13 @@ class Block {
   Vec weigh(Tile scores) const {
     const Index keys = op_.tokens();
     auto score = [&](Index key) { return load(scores[key]); };
-    if (op_.kind == WindowKind::kFp8) {
+    if (op_.weighting() == Weighting::kFp8Exponential) {
       transform_each(scores, keys, 1, [](Vec s) { return fp8_exponential(round_to_f16(s)); });
       const Vec inverse = 1.0f / sum_rows(keys, score);
       transform_each(scores, keys, 1, [&](Vec e) { return round_to_f16(e * inverse); });
       return splat(1.0f);
     }
-    if (op_.kind == WindowKind::kL2) {
+    if (op_.weighting() == Weighting::kL2Exponential) {
       transform(scores, keys, 1, [](auto& x) {
         for (Vec& s : x) {
           const Vec t = clip(s, L2Exponential::kBound);
@@ -184,7 +189,7 @@ class Block {
     for (Index part = 0; part < op_.parts; ++part) {
       Product product = w_.product(op_.qkv, (part * op_.heads + head) * head_rows_, d, normed_,
                                    op_.channels, head_.from(part * d, 0));
-      if (part == 0 && !op_.reflects()) product.factors = factors_[2];
+      if (part == 0 && is_softmax()) product.factors = factors_[2];
       multiply<Form::kPacked>(product, tokens);
     }
     const Tile q = head_, k = head_.from(op_.parts == 3 ? d : 0, 0);
@@ -236,12 +241,12 @@ class Block {
         const Vec c = clip(z, SoftGate::kBound);
         return z * (0.5f + c * (SoftGate::kLinear - SoftGate::kSquare * absolute(c)));
       };
-      if (op_.kind == WindowKind::kFp8) {
-        transform_each(hidden, rows, columns, [&](Vec z) { return round_to_fp8(gate(z)); });
-      } else if (op_.kind == WindowKind::kL2) {
-        transform_each(hidden, rows, columns, gate);
-      } else {
+      if (op_.activation() == WindowActivation::kGelu) {
         transform(hidden, rows, columns, [](auto& z) { activate<Activation::kGelu>(z); });
+      } else if (w_.is_fp8()) {
+        transform_each(hidden, rows, columns, [&](Vec z) { return round_to_fp8(gate(z)); });
+      } else {
+        transform_each(hidden, rows, columns, gate);
       }
       Product down = w_.product(op_.down, 0, width, hidden, rows, x);
       down.a += first * op_.down.lines;

@@ -115,7 +115,7 @@ struct WindowStages : WindowBlockStages<T> {
     int blank = 0;
     JAXOPS_EACH(r, kRows) {
       const Spot s = spot(g, token(r));
-      const bool is_real = op.reflects() ? s.exists : is_inside(g, s);
+      const bool is_real = op.border() == Border::kReflected ? s.exists : is_inside(g, s);
       const Index pixel = Index{g.down.source(s.y)} * op.columns + g.across.source(s.x);
       blank |= !is_real << r;
       each_own(width, [&](Wide& x, int group) {
@@ -131,13 +131,13 @@ struct WindowStages : WindowBlockStages<T> {
 
   // The tokens of this warp's window that are no keys.
   JAXOPS_DEVICE uint64_t dropped_keys(const Grid& g) const {
-    const bool is_swin = !kIsFp8 && op.kind == WindowKind::kSwin;
+    const bool masks = !kIsFp8 && op.border() == Border::kMasked;
     uint64_t dropped = 0;
     JAXOPS_ROLLED
-    for (int first = 0; first < plan.span && (is_swin || op.tokens() % kSide); first += kWarp) {
+    for (int first = 0; first < plan.span && (masks || op.tokens() % kSide); first += kWarp) {
       const int i = first + lane();
       const Spot s = spot(g, top() - this->in_window(top()) + i);
-      const bool is_beyond = is_swin && !(g.down.has_padded(s.y) && g.across.has_padded(s.x));
+      const bool is_beyond = masks && !(g.down.has_padded(s.y) && g.across.has_padded(s.x));
       dropped |= ballot(i < op.table_side() && (i >= op.tokens() || is_beyond)) << first;
     }
     return dropped;
@@ -226,7 +226,8 @@ void launch_window(const Context& context, const WindowLayer& op) {
   if (op.heads && op.head_width <= kGroup && blocks <= context.processors()) {
     while (fits(teams + 1)) ++teams;
   }
-  const float scale = op.reflects() ? 1.0f : 1.0f / std::sqrt(static_cast<float>(op.head_width));
+  const bool is_softmax = op.weighting() == Weighting::kSoftmax;
+  const float scale = is_softmax ? 1.0f / std::sqrt(static_cast<float>(op.head_width)) : 1.0f;
   const int reciprocal = ceil_div(1 << 16, op.window);
   launch(context,
          WindowKernel<T>{
@@ -237,7 +238,7 @@ void launch_window(const Context& context, const WindowLayer& op) {
 }  // namespace
 
 void run(const WindowLayer& op, Context& context) {
-  if (op.kind == WindowKind::kFp8) {
+  if (op.rounds_to_fp8()) {
     if (op.matrices.base.dtype != DType::kE4M3)
       throw std::invalid_argument("`matrices` must be e4m3");
     return launch_window<E4M3>(context, op);

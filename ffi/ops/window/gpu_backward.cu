@@ -55,6 +55,7 @@ namespace jaxops::gpu {
 namespace {
 
 constexpr int kWorkerWarps = 8;
+constexpr Index kEnoughWorkers = 256;  // About two for each multiprocessor.
 
 // A row that a warp shares.
 struct Line {
@@ -232,7 +233,6 @@ struct WindowGradientKernel {
 
 }  // namespace
 
-// `_workspace` in jaxops/ops/_window/block.py chooses how many workers there is room for.
 void run(const WindowBlockBackward& op, Context& context) {
   if (op.matrices.base.dtype != DType::kF32) throw std::invalid_argument("`matrices` must be f32");
   const window::TilePlan plan(op);
@@ -244,7 +244,8 @@ void run(const WindowBlockBackward& op, Context& context) {
     starts[i + 1] = starts[i] + (*totals[i] ? round_up(widths[i], 16) : 0);
   const Index stride = starts[4] + plan.size, tiles = plan.tiles(op);
   if (tiles == 0) return;
-  const Index workers = min(max(context.spare().size / 4 / op.items / stride, 1), tiles);
+  const Index wanted = min(tiles, ceil_div(kEnoughWorkers, op.items));
+  const Index workers = max(context.room_for(wanted, op.items * stride), 1);
   Tensor rows = context.take_rows(with_inner_axis(op.x, workers, 0), stride, DType::kF32);
   const Pointer workspace = rows.base;
 

@@ -29,8 +29,14 @@ struct WindowBlockStages : WindowTile<T> {
   }
 
  private:
-  JAXOPS_DEVICE bool is_softmax() const { return !kIsFp8 && !op.reflects(); }
-
+  // The FP8 instance knows these as it is compiled.
+  JAXOPS_DEVICE bool is_softmax() const { return !kIsFp8 && op.weighting() == Weighting::kSoftmax; }
+  JAXOPS_DEVICE bool is_gelu() const {
+    return !kIsFp8 && op.activation() == WindowActivation::kGelu;
+  }
+  JAXOPS_DEVICE bool is_layer_norm(int which) const {
+    return !kIsFp8 && op.norm(which) == WindowNorm::kLayer;
+  }
   JAXOPS_DEVICE bool pools() const { return !kIsFp8 && op.pools; }
 
   template <class Element>
@@ -80,11 +86,11 @@ struct WindowBlockStages : WindowTile<T> {
 
   // Makes the norm of the residual stream the shared factor.
   JAXOPS_DEVICE void normalize(int which, int width, int blank) {
-    const float share = is_softmax() ? 1.0f / static_cast<float>(width) : 1.0f;
+    const float share = is_layer_norm(which) ? 1.0f / static_cast<float>(width) : 1.0f;
     Floats<kRows> mean{}, inverse;
-    if (is_softmax()) mean = row_sums(width, 0, [&](float x, int) { return x * share; });
+    if (is_layer_norm(which)) mean = row_sums(width, 0, [&](float x, int) { return x * share; });
     JAXOPS_EACH(r, kRows) inverse[r] = 1.0f;
-    if (op.kind != WindowKind::kL2 || which == 0) {
+    if (op.norm(which) != WindowNorm::kGain) {
       inverse = row_sums(width, 1, [&](float x, int r) { return (x - mean[r]) * (x - mean[r]); });
       JAXOPS_EACH(r, kRows) inverse[r] = fast_rsqrt(inverse[r] * share + op.eps);
     }
@@ -286,7 +292,7 @@ struct WindowBlockStages : WindowTile<T> {
     for (int round = 0; round < groups; round += teams()) {
       if (round + team() < groups) {
         Wide hidden = dense(op.up, round + team(), op.outputs);
-        if (is_softmax()) {
+        if (is_gelu()) {
           JAXOPS_EACH(r, kRows) activate(Activation::kGelu, hidden.rows[r].v);
         } else {
           hidden.apply([](float z) {

@@ -11,15 +11,21 @@
 
 namespace jaxops {
 
-// The values are those of `KINDS` in jaxops/ops/_window/layout.py.
-enum class WindowKind { kSwin, kHiera, kL2, kFp8 };
+// What a window sees beyond the map's edge: Swin's padding and then nothing, Hiera's zeros, or the
+// map's reflection.
+enum class Border { kMasked, kZeros, kReflected };
+// A layer norm, a division by the token's length, or only the scale and the bias.
+enum class WindowNorm { kLayer, kLength, kGain };
+// How scores become weights. Only a softmax takes its queries scaled.
+enum class Weighting { kSoftmax, kL2Exponential, kFp8Exponential };
+enum class WindowActivation { kGelu, kSoftGate };
 
-// The activation of kL2 and kFp8: z * (0.5 + c * (kLinear - kSquare * |c|)), c = clip(z, kBound).
+// z * (0.5 + c * (kLinear - kSquare * |c|)), c = clip(z, kBound).
 struct SoftGate {
   static constexpr float kBound = 2.0f, kLinear = 0.412109375f, kSquare = 0.0810546875f;
 };
 
-// kL2's weights: 2^(t * (1 - kCubic * t^2) - kShift), t = clip(score, kBound).
+// 2^(t * (1 - kCubic * t^2) - kShift), t = clip(score, kBound).
 struct L2Exponential {
   static constexpr float kBound = 21.640625f, kCubic = 0.0007119178771972656f, kShift = 5.05078125f;
 };
@@ -60,7 +66,6 @@ struct WindowLayer {
 
   Tensor x, coarse, offset, branch_scales, matrices, vectors, table, out, merged;
   Index items;
-  WindowKind kind;
   int rows, columns, window, shift[2];
   int features, embedded, low, channels, heads, head_width, parts, hidden, outputs, merged_width;
   bool pools, rounds_output;
@@ -75,7 +80,23 @@ struct WindowLayer {
     read_buffers(call, has_results);
   }
 
-  JAXOPS_INLINE bool reflects() const { return kind >= WindowKind::kL2; }
+  // The layer's traits. Kernels ask for these, and only these know the kinds.
+  JAXOPS_INLINE Border border() const {
+    return kind_ == kSwin ? Border::kMasked : kind_ == kHiera ? Border::kZeros : Border::kReflected;
+  }
+  JAXOPS_INLINE WindowNorm norm(int which) const {
+    if (kind_ <= kHiera) return WindowNorm::kLayer;
+    return kind_ == kL2 && which == 1 ? WindowNorm::kGain : WindowNorm::kLength;
+  }
+  JAXOPS_INLINE Weighting weighting() const {
+    if (kind_ <= kHiera) return Weighting::kSoftmax;
+    return kind_ == kL2 ? Weighting::kL2Exponential : Weighting::kFp8Exponential;
+  }
+  JAXOPS_INLINE WindowActivation activation() const {
+    return kind_ <= kHiera ? WindowActivation::kGelu : WindowActivation::kSoftGate;
+  }
+  JAXOPS_INLINE bool rounds_to_fp8() const { return kind_ == kFp8; }
+
   JAXOPS_INLINE int tokens() const { return window * window; }
   JAXOPS_INLINE int table_side() const { return (tokens() + 15) / 16 * 16; }
   JAXOPS_INLINE int cell() const { return low || merged_width || pools ? 2 : 1; }
@@ -84,7 +105,7 @@ struct WindowLayer {
   JAXOPS_INLINE WindowAxis axis(int which, Index item) const {
     const auto* given = reinterpret_cast<const int32_t*>(offset.base.bytes);
     const int value = (given ? given[offset.offset(item) + which] : shift[which]) % window;
-    const int steps = window + (kind == WindowKind::kSwin ? -value : value);
+    const int steps = window + (kind_ == kSwin ? -value : value);
     return {which ? rows : columns, window, steps * cell() % window};
   }
 
@@ -95,12 +116,15 @@ struct WindowLayer {
   }
 
  private:
+  // The values are those of `KINDS` in jaxops/ops/_window/layout.py.
+  enum Kind { kSwin, kHiera, kL2, kFp8 } kind_;
+
   void read_sizes(Call& call) {
     auto width = [&](const char* name, Index least = 0) {
       return static_cast<int>(call.integer(name, least, kWidest));
     };
     items = call.items();
-    kind = static_cast<WindowKind>(call.integer("kind", 0, static_cast<Index>(WindowKind::kFp8)));
+    kind_ = static_cast<Kind>(call.integer("kind", 0, kFp8));
     window = static_cast<int>(call.integer("window", 1, kLargestWindow));
     Index values[2] = {};
     call.integers("shift", 0, kLargestWindow, values, 2);
@@ -115,12 +139,12 @@ struct WindowLayer {
     hidden = width("hidden", heads > 0);
     merged_width = width("merged");
     parts = static_cast<int>(call.integer("parts", heads > 0, 3));
-    pools = call.integer("pools", 0, kind == WindowKind::kHiera);
+    pools = call.integer("pools", 0, kind_ == kHiera);
     rounds_output = call.integer("round_output", 0, 1);
     eps = call.real("eps");
     call.require(heads || !(head_width || hidden || pools), "a block must have heads");
     call.require(features ? !low : !embedded, "`features`, `embedded` and `low` do not agree");
-    call.require(reflects() || (parts == 3 && heads && !(features || low || merged_width)),
+    call.require(kind_ >= kL2 || (parts == 3 && heads && !(features || low || merged_width)),
                  "this kind is a block alone, with queries, keys and values");
     call.require(pools || outputs == channels, "only a block that pools can widen the map");
     call.require(window % cell() == 0, "`window` must be even");
@@ -206,9 +230,9 @@ struct WindowBlockBackward : WindowLayer {
     call.require(heads && !(features || low || merged_width || pools), "it takes a block alone");
     call.require(window <= 16 && matrix_size <= 1 << 20, "the block is too large");
     call.require(table || !d_table, "there is no table to differentiate");
-    call.require(
-        !reflects() || !(offset || shift[0] || shift[1] || rows % window || columns % window),
-        "this kind needs whole windows and no offset");
+    call.require(border() != Border::kReflected ||
+                     !(offset || shift[0] || shift[1] || rows % window || columns % window),
+                 "this kind needs whole windows and no offset");
     call.require(x.base.dtype != DType::kE4M3 && cotangent.base.dtype != DType::kE4M3 &&
                      d_x.base.dtype != DType::kE4M3,
                  "the maps must not be e4m3");
@@ -222,3 +246,10 @@ using PatchExpand = WindowLayer;
 using TokenEmbed = WindowLayer;
 
 }  // namespace jaxops
+
+#define JAXOPS_WINDOW_KERNELS(X) \
+  X(patch_expand, PatchExpand)   \
+  X(patch_merge, PatchMerge)     \
+  X(token_embed, TokenEmbed)     \
+  X(window_block, WindowBlock)   \
+  X(window_block_backward, WindowBlockBackward)

@@ -13,10 +13,9 @@ from jaxtyping import Array, Float
 
 from jaxops import ops
 from jaxops._core import options
-from jaxops._core.op import as_typed
 from jaxops._core.pytree import pytree, static
 from jaxops._core.selection import Implementation, scope
-from jaxops._core.signature import FLOAT_NAMES
+from jaxops._core.signature import FLOAT_NAMES, as_typed
 from jaxops.models.naf import _weights
 from jaxops.models.naf._encoder import NORM_GROUPS, GuideLayer
 from jaxops.nn._layers import split_heads
@@ -139,7 +138,6 @@ class Naf:
         Args:
           image: Floats. The released model was trained with ImageNet's mean and deviation.
           size: The (height, width) of the result; the image's unless given.
-          implementation: "native" (never falls back), "reference", or the best.
         """
         size = None if size is None else options.pair("Naf", "size", size, 1)
         if isinstance(image, NafGuide):

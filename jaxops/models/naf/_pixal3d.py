@@ -10,9 +10,8 @@ from jaxtyping import Array, Float, Int
 
 from jaxops import ops
 from jaxops._core import options
-from jaxops._core.op import as_array, as_typed
 from jaxops._core.selection import Implementation, scope
-from jaxops._core.signature import FLOAT_NAMES
+from jaxops._core.signature import FLOAT_NAMES, as_array, as_typed
 from jaxops.models.naf._model import Image, Naf, NafGuide, Size
 
 
@@ -91,7 +90,6 @@ def pixal3d_conditioning(
       features: Used as given. Pixal3D's have had a layer norm with no scale or bias.
       size: Of NAF's fine map; the image's unless given.
       image_side: Needed only with an encoded image. It and the rest are `project_voxels`'s.
-      implementation: "native" (never falls back), "reference", or the best.
     """
     op = "pixal3d_conditioning"
     if not isinstance(image, NafGuide):

@@ -14,10 +14,10 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from jaxops._core import options
 from jaxops._core.broadcast import added
-from jaxops._core.op import as_array
-from jaxops._core.placement import align, gathered
 from jaxops._core.pytree import pytree, static
 from jaxops._core.selection import Implementation, scope
+from jaxops._core.sharding.placement import align, gathered
+from jaxops._core.signature import as_array
 from jaxops.media._picture import as_picture
 from jaxops.models.sam2 import _automatic, _checkpoint, _checks, _pictures, _tracker_file, _video
 from jaxops.models.sam2._checks import ENCODER_STRIDE, check_prompts, prompt_axes

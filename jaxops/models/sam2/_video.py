@@ -10,8 +10,8 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from jaxops._core.broadcast import added, widened
-from jaxops._core.placement import gathered, varying_alike
 from jaxops._core.pytree import pytree
+from jaxops._core.sharding.placement import gathered, varying_alike
 from jaxops.models.sam2._decoder import MaskDecoder
 from jaxops.models.sam2._memory import (
     Bank,

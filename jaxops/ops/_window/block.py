@@ -1,8 +1,7 @@
 """`window_block`, and the packing of its weights."""
 
-import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any, Literal, TypeAlias
 
 import jax.numpy as jnp
@@ -11,14 +10,14 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxops._core import options
-from jaxops._core.op import as_array, as_typed
-from jaxops._core.plan import Preference
+from jaxops._core.op import Decomposition, Rule
 from jaxops._core.pytree import pytree, static
 from jaxops._core.selection import Implementation
-from jaxops._core.signature import FLOAT_NAMES, FP8
+from jaxops._core.signature import FLOAT_NAMES, FP8, as_array, as_typed
 from jaxops.ops._fp8 import WITH_FP8
+from jaxops.ops._samples import window as samples
 from jaxops.ops._window import parts
-from jaxops.ops._window.declare import BEYOND_GPU, check, declare, pack
+from jaxops.ops._window.declare import check, declare, pack
 from jaxops.ops._window.layout import (
     FP8_KIND,
     HIERA,
@@ -29,7 +28,6 @@ from jaxops.ops._window.layout import (
     WIDEST,
     Layout,
     Pair,
-    padded,
 )
 
 Kind: TypeAlias = Literal["swin", "hiera", "l2", "fp8"]
@@ -37,8 +35,6 @@ Offset: TypeAlias = int | tuple[Any, Any] | Int[Array, "*#b 2"]
 
 _OP = "window_block"
 _MOST_CPU_WEIGHTS = 2**22  # The two tie at 512 channels, and smaller ops win at 768.
-_TILE_TOKENS = 64  # `kTileTokens` in ffi/ops/window/backward_plan.h.
-_GPU_WORKERS = 256  # Blocks for the backward kernel: about two for each multiprocessor.
 # That of "l2" only keeps a token of zeros from becoming NaN.
 _EPS = {SWIN: 1e-5, HIERA: 1e-6, L2: 1e-12, FP8_KIND: 2.0**-13}
 _PARTS = {SWIN: (3,), HIERA: (3,), L2: (3, 1), FP8_KIND: (2,)}
@@ -65,27 +61,6 @@ def _outgrows_the_cache(kind: int, matrices: Any, **_: Any) -> bool:
     return kind in (SWIN, HIERA) and matrices.shape[-2] * matrices.shape[-1] > _MOST_CPU_WEIGHTS
 
 
-def _workspace(
-    role: str, x: Any, matrices: Any, vectors: Any, window: int, heads: int, **o: Any
-) -> int:
-    """A tile and a sum of every gradient, for each worker. See ffi/ops/window/gpu_backward.cu."""
-    if role == "forward":
-        return 0
-    windows, side = max(_TILE_TOKENS // window**2, 1), padded(window**2, 16)
-    widths = (
-        8 * padded(o["channels"]) + 8 * heads * padded(o["head_width"]) + 2 * padded(o["hidden"])
-    )
-    tile = (windows * window**2 + 16) * (widths + (2 * heads + 2) * side + 256)
-    sums = math.prod(matrices.shape[-2:]) + vectors.shape[-1] + heads * side**2 + 16
-    tiles = -(-math.prod(-(-n // window) + 1 for n in x.shape[-3:-1]) // windows)
-    return min(tiles, -(-_GPU_WORKERS // max(math.prod(x.shape[:-3]), 1))) * (tile + sums)
-
-
-_IN_PARTS = Preference(
-    "for stages besides the block, reflection, FP8 maps and large blocks",
-    parts.is_beyond_backward,
-    lambda **arguments: parts.for_backward(_window_block, **arguments),
-)
 _window_block: Callable[..., Any] = declare(
     _OP,
     {
@@ -96,14 +71,27 @@ _window_block: Callable[..., Any] = declare(
         "table": "heads t t",
     },
     ("out", "merged"),
+    samples.WINDOW_BLOCK,
     optional=("coarse", "offset", "branch_scales", "table"),
-    preferences={
-        "cpu": Preference("for very wide blocks", _outgrows_the_cache, parts.in_parts),
-        "gpu": replace(BEYOND_GPU, instead=parts.in_parts),
-    },
-    has_backward=True,
-    backward_limits={"cpu": _IN_PARTS, "gpu": _IN_PARTS},
-    gpu_workspace=_workspace,
+    decomposition=Decomposition(
+        lambda **arguments: parts.in_parts(_window_block, **arguments),
+        parts.applies,
+        is_per_item=True,
+    ),
+    rules=[
+        Rule(
+            "cpu",
+            'for a "swin" or "hiera" block of more than 2^22 weights, which outgrow the cache',
+            _outgrows_the_cache,
+            "parts",
+        ),
+        Rule(
+            "gpu",
+            "for a block that pools, where the kernel would work out each cell four times",
+            lambda pools, **_: pools,
+            "parts",
+        ),
+    ],
 )
 
 
@@ -264,7 +252,6 @@ def window_block(
       coarse: The map that a decoder layer expands.
       branch_scales: Multiply the attention and the MLP branch, as stochastic depth does.
       round_output: False keeps an "fp8" layer's output in f16, for a model's head.
-      implementation: "native" (never falls back), "reference", or the best.
 
     Returns:
       The new map, in the dtype of `x`. An encoder layer returns that and the merged map.

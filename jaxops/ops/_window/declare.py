@@ -1,6 +1,7 @@
 """Declares an op that runs some of a window layer's stages."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields
 from functools import partial
 from typing import Any
 
@@ -8,37 +9,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxops._core.op import as_typed, define_op
-from jaxops._core.placement import gathered
-from jaxops._core.plan import Preference
-from jaxops._core.signature import FP8, Spec, match
+from jaxops._core.apply import define_op
+from jaxops._core.op import Decomposition, Op, Rule
+from jaxops._core.samples import Sample, Tag
+from jaxops._core.sharding.placement import gathered
+from jaxops._core.signature import FP8, Signature, Spec, as_typed, match
 from jaxops.ops._fp8 import WITH_FP8, round_to_f16, round_to_fp8
 from jaxops.ops._math import halved
+from jaxops.ops._products import WITHOUT_MATRIX_UNITS
 from jaxops.ops._window import reference
-from jaxops.ops._window.layout import (
-    FP8_KIND,
-    GPU_CHANNELS,
-    GPU_F32_CHANNELS,
-    GPU_TOKENS,
-    WIDEST,
-    Layout,
-    Pair,
-    padded,
-)
-
-
-def _is_beyond_gpu(x: Any = None, coarse: Any = None, **sizes: Any) -> bool:
-    is_f32 = (coarse if x is None else x).dtype == "float32" and sizes["kind"] != FP8_KIND
-    width = max(sizes[name] for name in ("features", "embedded", "channels", "outputs"))
-    return (
-        sizes["window"] ** 2 > GPU_TOKENS
-        or width > (GPU_F32_CHANNELS if is_f32 else GPU_CHANNELS)
-        or sizes["low"] > GPU_CHANNELS
-        or sizes["pools"]  # The kernel would work out each cell four times.
-    )
-
-
-BEYOND_GPU = Preference("for pooling, and past the limits of a GPU", _is_beyond_gpu)
+from jaxops.ops._window.layout import FP8_KIND, WIDEST, Layout, Pair, padded
 
 
 def _dtypes(names: tuple[str, ...], x: Any = None, coarse: Any = None, **sizes: Any) -> dict:
@@ -69,30 +49,50 @@ def _sizes(sizes: Mapping[str, int], **options: Any) -> dict[str, int]:
     return half | widths | {"rows": h // cell, "columns": w // cell}
 
 
+def _with_zero_padding(matrices: Any, vectors: Any, **arguments: Any) -> dict[str, Any]:
+    """The kernels multiply by the padding of packed weights too."""
+    layout = Layout(**{each.name: arguments[each.name] for each in fields(Layout)})
+    ones = jnp.ones(matrices.shape[-2:]), jnp.ones(vectors.shape[-1:])
+    in_matrices, in_vectors = jax.jit(lambda *xs: layout.pack(layout.unpack(*xs)))(*ones)
+    return {
+        "matrices": jnp.where(in_matrices > 0, matrices, 0),
+        "vectors": jnp.where(in_vectors > 0, vectors, 0),
+    }
+
+
 def declare(
     name: str,
     inputs: Mapping[str, str],
     outputs: tuple[str, ...],
+    samples: Mapping[Tag, Sequence[Sample]],
     optional: tuple[str, ...] = (),
-    preferences: Mapping[str, Preference] | None = None,
-    **more: Any,
+    decomposition: Decomposition | None = None,
+    rules: Sequence[Rule] = (),
 ) -> Callable[..., Any]:
     """The op takes `inputs`, then the packed matrices and vectors, and a `Layout`'s options."""
     axes = {"out": "*b rows columns o", "merged": "*b y x m"}
-    return define_op(
-        name,
-        inputs={**inputs, "matrices": "lines 32", "vectors": "values"},
-        output={output: axes[output] for output in outputs},
-        optional=optional,
+    signature = Signature(
+        {**inputs, "matrices": "lines 32", "vectors": "values"},
+        {output: axes[output] for output in outputs},
+        optional,
         dtypes={"offset": ("int32",)} | dict.fromkeys(("x", "coarse", "matrices"), WITH_FP8),
-        result_dtypes=partial(_dtypes, outputs),
         same_dtype=("x", "coarse"),
         derive=_sizes,
-        reference=reference.layer,
-        prefer_reference={"gpu": BEYOND_GPU, **(preferences or {})},
-        factors=("matrices",),
-        factor_dtype=_factor_dtype,
-        **more,
+        result_dtypes=partial(_dtypes, outputs),
+    )
+    return define_op(
+        Op(
+            name,
+            signature,
+            reference.layer,
+            samples,
+            decomposition,
+            [WITHOUT_MATRIX_UNITS, *rules],
+            multiplies=True,
+            gpu_factors=("matrices",),
+            gpu_factor_dtype=_factor_dtype,
+            make_valid=_with_zero_padding,
+        )
     )
 
 

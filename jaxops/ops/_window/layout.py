@@ -12,7 +12,6 @@ SWIN, HIERA, L2, FP8_KIND = range(4)
 KINDS = ("swin", "hiera", "l2", "fp8")
 GROUP = 32  # Widths are padded to this, and a matrix is cut into slabs this deep.
 WIDEST, LARGEST_WINDOW = 2**16, 64
-GPU_TOKENS, GPU_CHANNELS, GPU_F32_CHANNELS = 64, 256, 128  # See ffi/ops/window/gpu.cu.
 
 Pair: TypeAlias = tuple[Array, Array | None]  # A weight or a scale, and a bias.
 

@@ -1,4 +1,4 @@
-"""A window layer from smaller ops, for what its kernels do not take or are slow at."""
+"""A window layer as smaller ops."""
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -12,11 +12,26 @@ from jaxops._core.signature import FP8
 from jaxops.ops._attention import attention
 from jaxops.ops._dense import linear, mlp
 from jaxops.ops._math import pool_cells
-from jaxops.ops._window.layout import FP8_KIND, GPU_F32_CHANNELS, HIERA, SWIN
+from jaxops.ops._window.layout import HIERA, SWIN
 from jaxops.ops._window.reference import Stages
 
-# The backward kernel keeps a tile's scores, and a sum of every weight's gradient, in cache.
-_BACKWARD_WINDOW, _BACKWARD_WEIGHTS = 16, 2**20
+
+def applies(x: Any, offset: Any = None, **o: Any) -> bool:
+    """An "l2" or "fp8" block alone, on whole windows of a map that is not FP8, has no parts."""
+    if not x.size or o["kind"] in (SWIN, HIERA):
+        return bool(x.size)
+    is_cut = offset is not None or any(o["shift"]) or any(n % o["window"] for n in x.shape[-3:-1])
+    return is_cut or x.dtype == FP8 or any(o[stage] for stage in ("features", "low", "merged"))
+
+
+def in_parts(op: Callable[..., Array], **arguments: Any) -> list[Array]:
+    """`op` is that of `window_block`."""
+    if arguments["kind"] not in (SWIN, HIERA):
+        return _AroundBlock(op, **arguments).run()
+    # The kernel chooses a cell's largest value before it rounds. Its gradient must choose alike.
+    if arguments["pools"] and arguments["factor_dtype"] == jnp.float32:
+        arguments = _in_f32(arguments)
+    return _by_layers(Stages(**arguments))
 
 
 def _in_f32(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -24,12 +39,9 @@ def _in_f32(arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments | {name: arguments[name].astype("f4") for name in floats}
 
 
-def in_parts(**arguments: Any) -> list[Array]:
-    """A "swin" or "hiera" block from `linear`, `attention` and `mlp`. Others are plain JAX."""
-    x = arguments["x"]
-    if arguments["kind"] not in (SWIN, HIERA) or not x.size:
-        return Stages(**_in_f32(arguments)).run()
-    stages = Stages(**arguments)
+def _by_layers(stages: Stages) -> list[Array]:
+    """A "swin" or "hiera" block from `linear`, `attention` and `mlp`."""
+    x = stages.x
     layout, weights, grid = stages.layout, stages.weights, stages.grid
     norm1, norm2 = ({"norm": weights[name], "eps": layout.eps} for name in ("norm1", "norm2"))
 
@@ -47,43 +59,19 @@ def in_parts(**arguments: Any) -> list[Array]:
     return [stages.add(x, mlp(x, *layers, **norm2), 1)]
 
 
-def _is_large(window: int, matrices: Any, **_: Any) -> bool:
-    return window > _BACKWARD_WINDOW or matrices.shape[-2] * matrices.shape[-1] > _BACKWARD_WEIGHTS
-
-
-def is_beyond_backward(x: Any, offset: Any = None, **o: Any) -> bool:
-    """The backward kernel takes a block alone, in which no token is the reflection of another."""
-    if (
-        _is_large(**o)
-        or x.dtype == FP8
-        or any(o[k] for k in ("pools", "features", "low", "merged"))
-    ):
-        return True
-    is_cut = offset is not None or any(o["shift"]) or any(n % o["window"] for n in x.shape[-3:-1])
-    return is_cut and o["kind"] not in (SWIN, HIERA)
-
-
 class _AroundBlock(Stages):
-    """Plain JAX, but for the block: that is the op itself, on the whole windows of a padded map."""
+    """Plain JAX, but for the block: that is the op itself, on the whole windows of a padded map.
+
+    All of it is f32, since the fused kernel does not round between its stages either.
+    """
 
     def __init__(self, op: Callable[..., Array], **arguments: Any) -> None:
         super().__init__(**_in_f32(arguments))
         self.op, self.padded_table = op, arguments["table"]
-        stays = self.layout.kind != FP8_KIND and self.layout.channels > GPU_F32_CHANNELS
-        self.dtype = arguments["x"].dtype if stays else "f4"
 
     def block(self, x: Array, coarse: Array | None) -> Array:
         alone = replace(self.layout, features=0, embedded=0, low=0, merged=0)
-        wide = self.widen(x, coarse).astype(self.dtype)
+        wide = self.widen(x, coarse)
         arrays = wide, None, None, self.scales, self.padded_table, *alone.pack(self.weights)
         y = self.op(*arrays, shift=(0, 0), round_output=False, implementation=None, **asdict(alone))
-        return self.grid.crop(y.astype("f4"))
-
-
-def for_backward(op: Callable[..., Array], **arguments: Any) -> list[Array]:
-    """A layer that `is_beyond_backward`, from ops that are not. `op` is `window_block`'s."""
-    if arguments["pools"]:  # As in the kernel, a cell's largest value is chosen before rounding.
-        return in_parts(**_in_f32(arguments))
-    if arguments["kind"] in (SWIN, HIERA) or _is_large(**arguments):
-        return in_parts(**arguments)
-    return _AroundBlock(op, **arguments).run()
+        return self.grid.crop(y)

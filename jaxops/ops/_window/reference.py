@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxops._core.broadcast import widened
 from jaxops.ops._fp8 import clip, round_to_f16, round_to_fp8
 from jaxops.ops._math import ACTIVATIONS, normalize, plus, pool_cells
+from jaxops.ops._products import multiply, wide_einsum
 from jaxops.ops._window.grid import Grid
 from jaxops.ops._window.layout import FP8_KIND, HIERA, L2, SWIN, Layout
 
@@ -63,7 +64,10 @@ class Stages:
         offset = shift if arrays["offset"] is None else arrays["offset"]
         size = x.shape[:2] if x is not None else tuple(2 * s for s in coarse.shape[:2])
         self.x, self.coarse = x, coarse
+        factor_dtype = options.pop("factor_dtype")
         self.layout = layout = Layout(**options)
+        # An "fp8" layer rounds its factors itself, and its products not at all.
+        self.factor_dtype = arrays["matrices"].dtype if layout.kind == FP8_KIND else factor_dtype
         self.weights = layout.unpack(arrays["matrices"], arrays["vectors"])
         self.grid = Grid(size, layout.window, [layout.grid_offset(i) for i in offset], layout.cell)
         self.scales, self.table, tokens = arrays["branch_scales"], None, layout.window**2
@@ -77,7 +81,11 @@ class Stages:
         return round_to_f16(x) if self.layout.kind == FP8_KIND else x
 
     def dense(self, name: str, x: Array) -> Array:
-        return plus(self.fp8(x) @ self.weights[name][0], self.weights[name][1])
+        weight, bias = self.weights[name]
+        return plus(multiply(jnp.matmul, self.fp8(x), weight, self.factor_dtype), bias)
+
+    def einsum(self, subscripts: str, a: Any, b: Array) -> Array:
+        return wide_einsum(subscripts, a, b, self.factor_dtype)
 
     def norm(self, name: str, x: Array) -> Array:
         (scale, bias), kind, eps = self.weights[name], self.layout.kind, self.layout.eps
@@ -112,10 +120,10 @@ class Stages:
         kind = self.layout.kind
         q, k, v = self.split(self.dense("qkv", self.grid.cut(u)))
         if self.layout.parts == 1:
-            return self.join(jnp.einsum("hqk,wkhd->wqhd", self.table, v))
+            return self.join(self.einsum("hqk,wkhd->wqhd", self.table, v))
         if kind in (SWIN, HIERA):
             q = q * self.layout.head_width**-0.5
-        scores = plus(jnp.einsum("wqhd,wkhd->whqk", self.fp8(q), self.fp8(k)), self.table)
+        scores = plus(self.einsum("wqhd,wkhd->whqk", self.fp8(q), self.fp8(k)), self.table)
         if kind == SWIN:
             scores = jnp.where(self.grid.keys()[:, None, None], scores, -jnp.inf)
         if kind in (SWIN, HIERA):
@@ -123,7 +131,7 @@ class Stages:
         else:
             weights = l2_exponential(scores) if kind == L2 else fp8_exponential(self.f16(scores))
             weights = self.f16(weights * (1 / weights.sum(-1, keepdims=True)))
-        return self.join(jnp.einsum("whqk,wkhd->wqhd", weights, self.f16(v)))
+        return self.join(self.einsum("whqk,wkhd->wqhd", weights, self.f16(v)))
 
     def widen(self, x: Array, coarse: Array | None) -> Array:
         """The reflected map, out to the windows' edges, plus the expanded one."""

@@ -10,10 +10,10 @@ from typing import Any
 from jaxtyping import Array, Float
 
 from jaxops._core import options
-from jaxops._core.op import as_array
-from jaxops._core.plan import Preference
+from jaxops._core.op import Rule
 from jaxops._core.selection import Implementation
-from jaxops._core.signature import FP8
+from jaxops._core.signature import FP8, as_array
+from jaxops.ops._samples import window as samples
 from jaxops.ops._window.declare import check, declare, pack
 from jaxops.ops._window.layout import FP8_KIND, L2, Layout, Pair
 
@@ -21,18 +21,23 @@ _FINE, _COARSE = "*b h w c", "*b y x low"
 _TILE = 8  # The side of the squares that the kernel takes.
 
 
-def _is_wide(x: Any = None, coarse: Any = None, **sizes: Any) -> bool:
+def _is_wide(dtype: Any, **sizes: Any) -> bool:
     """Every tile reads the whole weight, which is slow once that has outgrown L2."""
-    is_f32 = (coarse if x is None else x).dtype == "float32" and sizes["kind"] != FP8_KIND
+    is_f32 = dtype == "float32" and sizes["kind"] != FP8_KIND
     return is_f32 and 4 * sizes["channels"] * (sizes["low"] or sizes["merged"]) > 2**18
 
 
-_WIDE = {"cpu": Preference("for large f32 weights", _is_wide)}
-_patch_merge = declare("patch_merge", {"x": _FINE}, ("merged",), preferences=_WIDE)
+_WIDE = [Rule("cpu", "for an f32 weight of more than 2^18 elements, which outgrows L2", _is_wide)]
+_patch_merge = declare("patch_merge", {"x": _FINE}, ("merged",), samples.PATCH_MERGE, rules=_WIDE)
 _patch_expand = declare(
-    "patch_expand", {"coarse": _COARSE, "x": _FINE}, ("out",), optional=("x",), preferences=_WIDE
+    "patch_expand",
+    {"coarse": _COARSE, "x": _FINE},
+    ("out",),
+    samples.PATCH_EXPAND,
+    ("x",),
+    rules=_WIDE,
 )
-_token_embed = declare("token_embed", {"x": _FINE}, ("out",))
+_token_embed = declare("token_embed", {"x": _FINE}, ("out",), samples.TOKEN_EMBED)
 
 
 def _kind(op: str, fp8: bool | None, x: Array, weight: Array) -> int:
@@ -63,7 +68,6 @@ def patch_merge(
     Args:
       fp8: Whether to round the factors to FP8, and the result too, after a clip to ±6.28125. True
         unless given if `x` or `weight` is FP8.
-      implementation: "native" (never falls back), "reference", or the best.
     """
     op = "patch_merge"
     c = check(op, x=(as_array(op, "x", x), _FINE))["c"]
@@ -87,7 +91,6 @@ def patch_expand(
     Args:
       fp8: Whether to round the factors and their product to FP8, and the sum to f16. True unless
         given if `x` or `weight` is FP8. An FP8 `x` gives an f16 result.
-      implementation: "native" (never falls back), "reference", or the best.
     """
     op = "patch_expand"
     x, weight = as_array(op, "x", x), as_array(op, "weight", weight)
@@ -117,7 +120,6 @@ def token_embed(
       second: The (weight, bias) of one more layer, with no activation after it.
       fp8: Whether to round the factors to FP8, and the result to f16. True unless given if `x` or
         `weight` is FP8. An FP8 `x` gives an f16 result.
-      implementation: "native" (never falls back), "reference", or the best.
     """
     op = "token_embed"
     x, weight = as_array(op, "x", x), as_array(op, "weight", weight)

@@ -1,6 +1,6 @@
 """What array types say about devices: explicit shardings, and varying axes under `shard_map`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -45,6 +45,19 @@ class Placement:
             shape=result.shape, dtype=result.dtype, weak_type=False, sharding=sharding
         )
 
+    def on_each_shard(
+        self, function: Callable, operands: Sequence[Array], results: Sequence[Any], check_vma: bool
+    ) -> list[Array]:
+        """Runs `function` on the part of the operands that each device holds."""
+        return jax.shard_map(
+            function,
+            mesh=self.mesh,
+            in_specs=tuple(self.spec(x.shape) for x in operands),
+            out_specs=[self.spec(result.shape) for result in results],
+            axis_names=set(self.mesh.explicit_axes),
+            check_vma=check_vma,
+        )(*operands)
+
     def axes_along(self, chosen: Sequence[bool]) -> tuple:
         """The mesh axes that split the chosen batch axes."""
         used = set().union(*(axis_names(e) for e, c in zip(self.entries, chosen, strict=True) if c))
@@ -80,25 +93,14 @@ def varying_alike(tree: Tree) -> Tree:
     return jax.tree.map(cast, tree)
 
 
-def with_whole_items(x: Array, rank: int) -> Array:
-    """`x`, with its last `rank` axes whole on every device."""
-    sharding = jax.typeof(x).sharding
-    if not any(sharding.spec[-rank:]):
-        return x
-    return jax.reshard(x, sharding.update(spec=PartitionSpec(*sharding.spec[:-rank])))
-
-
 def gathered(weights: Tree) -> Tree:
     """Each weight whole on every device, since JAX refuses most reshapes of a sharded axis."""
-    return jax.tree.map(lambda x: with_whole_items(x, jnp.ndim(x)), weights)
 
+    def whole(x: Array) -> Array:
+        sharding = jax.typeof(x).sharding
+        return jax.reshard(x, sharding.update(spec=PartitionSpec())) if any(sharding.spec) else x
 
-def reshape_items(x: Array, rank: int, shape: Shape) -> Array:
-    """Gives the axes after the first `rank` a new shape. JAX cannot infer every such sharding."""
-    sharding = jax.typeof(x).sharding
-    kept = sharding.update(spec=PartitionSpec(*sharding.spec[:rank]))
-    explicit = kept if sharding.mesh.explicit_axes else None
-    return lax.reshape(x, (*x.shape[:rank], *shape), out_sharding=explicit)
+    return jax.tree.map(whole, weights)
 
 
 def expand(x: Array, shape: Shape, like: Sequence[Array], rank: int) -> Array:

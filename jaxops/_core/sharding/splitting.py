@@ -14,7 +14,7 @@ import jax
 from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxops._core.placement import Placement, axis_names
+from jaxops._core.sharding.placement import Placement, axis_names
 from jaxops._core.signature import Spec
 from jaxops._core.symbolic import is_known
 
@@ -38,8 +38,10 @@ def suspended() -> Iterator[None]:
 
 def _position(x: Any, spec: Spec, axis: str) -> int | None:
     """Where `x` has the axis, unless it lacks it or broadcasts along it."""
+    if x is None:
+        return None
     for index, name in enumerate(spec.axes, -len(spec.axes)):
-        if x is not None and name.lstrip("#") == axis and x.shape[index] != 1:
+        if name.lstrip("#") == axis and x.shape[index] != 1:
             return x.ndim + index
     return None
 
@@ -72,7 +74,7 @@ def _guessed_groups(
 def split(
     function: Callable[..., Array],
     arrays: Sequence[Any],
-    specs: Sequence[Spec],
+    specs: Sequence[Any],
     output: Spec,
     axis: str,
     is_plain: bool,

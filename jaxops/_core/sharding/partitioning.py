@@ -20,22 +20,22 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jax.sharding import Mesh
 
-from jaxops._core.placement import Placement
-from jaxops._core.plan import Plan
+from jaxops._core.call import Call
+from jaxops._core.sharding.placement import Placement
 from jaxops._core.signature import Shape
 from jaxops._core.symbolic import is_known
 
 
 def custom_call(
-    ctx: Any, values: Sequence[Any], target: str, attributes: Mapping[str, Any], plan: Plan
+    ctx: Any, values: Sequence[Any], target: str, attributes: Mapping[str, Any], call: Call
 ) -> Sequence[Any]:
     devices = free_devices(ctx)
     sizes = [aval.size for aval in (*ctx.avals_in, *ctx.avals_out)]
-    if devices == 1 or plan.rank == 0 or not is_known(*sizes) or 0 in sizes:
-        call = jax.ffi.ffi_lowering(target)
-        return call(ctx, *values, batch_rank=np.int64(plan.rank), **attributes)
-    call = partial(_split_call_p.bind, target=target, attributes=tuple(attributes.items()))
-    return mlir.lower_fun(partial(_with_copies, call, plan, devices))(ctx, *values)
+    if devices == 1 or call.rank == 0 or not is_known(*sizes) or 0 in sizes:
+        rule = jax.ffi.ffi_lowering(target)
+        return rule(ctx, *values, batch_rank=np.int64(call.rank), **attributes)
+    emit = partial(_split_call_p.bind, target=target, attributes=tuple(attributes.items()))
+    return mlir.lower_fun(partial(_with_copies, emit, call, devices))(ctx, *values)
 
 
 def free_devices(ctx: Any) -> int:
@@ -49,7 +49,7 @@ def free_devices(ctx: Any) -> int:
     return 1
 
 
-def _groups(plan: Plan, batch: Shape, shapes: Sequence[Shape]) -> list[list[int]]:
+def _groups(call: Call, batch: Shape, shapes: Sequence[Shape]) -> list[list[int]]:
     """Runs of batch axes that can become one, so that a weight is copied along few of them.
 
     Only the first axis of a run splits without moving data. Any axis from `vmap` may be the
@@ -58,17 +58,17 @@ def _groups(plan: Plan, batch: Shape, shapes: Sequence[Shape]) -> list[list[int]
     groups: list[list[int]] = []
     for axis in (axis for axis, size in enumerate(batch) if size != 1):
         last = groups[-1][-1] if groups else -1
-        if last >= plan.mapped and all((s[axis] == 1) == (s[last] == 1) for s in shapes):
+        if last >= call.mapped and all((s[axis] == 1) == (s[last] == 1) for s in shapes):
             groups[-1].append(axis)
         else:
             groups.append([axis])
     return groups
 
 
-def _with_copies(call: Any, plan: Plan, devices: int, *operands: Array) -> list[Array]:
-    results = plan.results(operands)
-    batch = plan.batch(operands)
-    groups = _groups(plan, batch, [x.shape for x in operands] + [r.shape for r in results])
+def _with_copies(emit: Any, call: Call, devices: int, *operands: Array) -> list[Array]:
+    results = call.results(operands)
+    batch = call.batch(operands)
+    groups = _groups(call, batch, [x.shape for x in operands] + [r.shape for r in results])
 
     def merge(shape: Shape) -> Shape:
         return tuple(math.prod(shape[axis] for axis in group) for group in groups)
@@ -84,10 +84,10 @@ def _with_copies(call: Any, plan: Plan, devices: int, *operands: Array) -> list[
 
     def widen(shape: Shape) -> Shape:
         pairs = zip(merge(shape), lengths, strict=True)
-        return (*(min(n, devices) if size == 1 else n for size, n in pairs), *shape[plan.rank :])
+        return (*(min(n, devices) if size == 1 else n for size, n in pairs), *shape[call.rank :])
 
     def spread(x: Array) -> Array:
-        target, merged = widen(x.shape), x.reshape(merge(x.shape) + x.shape[plan.rank :])
+        target, merged = widen(x.shape), x.reshape(merge(x.shape) + x.shape[call.rank :])
         pairs = zip(merged.shape, target, strict=True)
         padded = jnp.pad(merged, [(0, 0 if size == 1 else full - size) for size, full in pairs])
         return jnp.broadcast_to(padded, target)
@@ -99,7 +99,7 @@ def _with_copies(call: Any, plan: Plan, devices: int, *operands: Array) -> list[
         return x[tuple(slice(size) for size in merged)].reshape(result.shape)
 
     wide = tuple(jax.ShapeDtypeStruct(widen(result.shape), result.dtype) for result in results)
-    outputs = call(*map(spread, operands), results=wide, batch=tuple(lengths))
+    outputs = emit(*map(spread, operands), results=wide, batch=tuple(lengths))
     return [collect(x, result) for x, result in zip(outputs, results, strict=True)]
 
 
@@ -141,8 +141,8 @@ def _lower_split_call(
         "mhlo.frontend_attributes": mlir.ir_attribute({"num_batch_dims": str(len(batch))}),
         "sdy.sharding_rule": mlir.ir.Attribute.parse(rule),
     }
-    call = jax.ffi.ffi_lowering(target, extra_attributes=hints)
-    return call(ctx, *values, batch_rank=np.int64(len(batch)), **dict(attributes))
+    emit = jax.ffi.ffi_lowering(target, extra_attributes=hints)
+    return emit(ctx, *values, batch_rank=np.int64(len(batch)), **dict(attributes))
 
 
 # Bound only while lowering, so it needs no other rule.

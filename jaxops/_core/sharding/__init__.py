@@ -1,0 +1,1 @@
+"""How a call is shared out among devices."""

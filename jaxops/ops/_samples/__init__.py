@@ -1,0 +1,1 @@
+"""Each op's example calls, by family. Most sizes in the benchmarks are those of SAM 2."""

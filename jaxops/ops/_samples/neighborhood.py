@@ -1,0 +1,74 @@
+"""Samples of `neighborhood_upsample` and `neighborhood_sample`."""
+
+from typing import Any
+
+from jaxops._core.samples import (
+    CONFORMANCE,
+    FIRST,
+    HEAVY,
+    VERIFY,
+    Sample,
+    normal,
+    sample,
+)
+
+# Multiples of 2^-7 lie between the same pixels however a device rounds.
+_EXACT = {"scale": 0.25, "step": 2**-7, "dtype": "float32"}
+
+
+def neighborhood(
+    label: str,
+    fine: Any,
+    coarse: Any,
+    widths: tuple,
+    kernel_size: int,
+    border: str = "shift",
+    points: int | None = None,
+    items: tuple = (),
+    **spread: Any,
+) -> Sample:
+    """`widths` are the heads, and those of keys and of values. `spread` is that of the points."""
+    heads, d, e = widths
+    arguments: dict[str, Any] = {
+        "q": normal(*items, *fine, heads, d),
+        "k": normal(*items, *coarse, heads, d),
+        "v": normal(*items, *coarse, heads, e),
+        "kernel_size": kernel_size,
+        "border": border,
+    }
+    if points is None:
+        return sample("neighborhood_upsample", label, **arguments)
+    uv = normal(*items, points, 2, mean=0.5, **{"scale": 0.35} | spread)
+    return sample("neighborhood_sample", label, **arguments, uv=uv)
+
+
+UPSAMPLE = {
+    FIRST: [neighborhood("small", (6, 7), (3, 4), (2, 3, 5), 3, items=(8,))],
+    CONFORMANCE: [
+        neighborhood("uneven", (25, 20), (10, 9), (2, 12, 7), 9),
+        neighborhood("no-width", (3, 2), (1, 1), (2, 0, 3), 1, items=(2,)),
+    ],
+    HEAVY: [
+        neighborhood("cells", (24, 32), (4, 2), (1, 64, 136), 3, "zero"),
+        neighborhood("equal-sizes", (17, 9), (17, 9), (1, 72, 8), 15, "zero"),
+        neighborhood("ties", (37, 41), (12, 2), (1, 4, 4), 3, "zero"),
+    ],
+    VERIFY: [
+        neighborhood("whole ratio", (48, 80), (3, 10), (2, 64, 136), 3, "zero"),
+        neighborhood("uneven", (25, 31), (10, 9), (2, 64, 136), 9),
+    ],
+}
+SAMPLE = {
+    FIRST: [neighborhood("small", (6, 7), (3, 4), (2, 3, 5), 3, "zero", 5, items=(8,))],
+    CONFORMANCE: [
+        neighborhood("uneven", (25, 20), (10, 11), (1, 7, 5), 9, "zero", 70, items=(2,)),
+        neighborhood("no-points", (4, 4), (2, 2), (2, 3, 5), 1, points=0),
+    ],
+    HEAVY: [neighborhood("cells", (36, 20), (6, 5), (2, 32, 72), 5, points=150)],
+    VERIFY: [
+        neighborhood(
+            "whole ratio", (80, 80), (10, 10), (2, 64, 136), 9, "shift", 600, (), **_EXACT
+        ),
+        neighborhood("uneven, zeros", (25, 31), (10, 9), (2, 64, 136), 5, "zero", 70, (), **_EXACT),
+    ],
+}

@@ -1,0 +1,80 @@
+"""Makes docs/kernels.md from the ops' records."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from jaxops._core import dispatch, library
+from jaxops._core.apply import registered_ops
+from jaxops._core.device import Device
+from jaxops._core.samples import Tag
+from jaxops.cli._info import TITLES, example
+
+INTRODUCTION = """# What each op runs
+
+This page is made from the ops' records, by `python -m tests.docs.reference`. `jaxops info` shows the
+choices on your own device.
+
+## Kernels and gradients
+
+A gradient comes from the op's own backward kernel, from the [smaller ops](ops.md#choosing-an-implementation)
+that it can be made of, or from plain JAX. A call that the backward kernel does not take, such as a
+fused convolution or [a very wide window layer](windows.md#gradients), uses the next of these.
+
+The last two columns count the calls that the tests compare with an oracle, and those that
+`jaxops verify` compares with the reference. Each is made in every dtype. FP8 results have tests of
+their own, which compare codes.
+"""
+RULES = """
+## Rules of thumb on a {device}
+
+The default is the kernel, unless a row here applies or the kernel does not take the call.
+{basis}
+"""
+BASES = {
+    "cpu": "These rules come from the [benchmarks](benchmarks.md#the-table) of one processor.",
+    "gpu": "These rules follow from the kernels' design, and not from timings.",
+}
+
+
+def _capitalized(text):
+    return text[0].upper() + text[1:]
+
+
+def _table(header, rows):
+    lines = [f"| {' | '.join(map(str, row))} |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]])
+
+
+def _gradient(op):
+    if f"{op.name}_backward" in library.CPU.kernels:
+        return "Its backward kernel"
+    call, types = example(op)
+    choice = dispatch.choose(replace(call, wrt=(0,)), types, Device.of("cpu")).choice
+    return "Smaller ops" if choice == "parts" else "Plain JAX"
+
+
+def _ops():
+    for name, op in registered_ops().items():
+        kernel, parts = (
+            "Yes" if has else "No" for has in (name in library.CPU.kernels, op.decomposition)
+        )
+        counts = (len(op.samples_for(tag)) for tag in (Tag.CONFORMANCE, Tag.VERIFY))
+        yield f"`{name}`", kernel, parts, _gradient(op), *counts
+
+
+def _rules(kind):
+    names = defaultdict(list)
+    for name, op in registered_ops().items():
+        for rule in op.rules:
+            if rule.kind == kind:
+                names[TITLES[rule.choice], rule.reason].append(f"`{name}`")
+    return [(", ".join(ops), *map(_capitalized, words)) for words, ops in names.items()]
+
+
+def page():
+    header = "Op", "Has a kernel", "Has smaller ops", "Gradient", "Tested", "Verified"
+    parts = [INTRODUCTION, _table(header, _ops())]
+    for kind, basis in BASES.items():
+        parts.append(RULES.format(device=kind.upper(), basis=basis))
+        parts.append(_table(("Ops", "The default", "When, and why"), _rules(kind)))
+    return "\n".join([*parts, ""])
