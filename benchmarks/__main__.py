@@ -16,6 +16,7 @@ parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc_
 parser.add_argument("words", nargs="*", metavar="WORD", help="only the rows whose label holds one")
 parser.add_argument("--avx2", action="store_true", help="hold jaxops and its peers to AVX2")
 parser.add_argument("--no-growth", action="store_true", help="leave out the last column")
+parser.add_argument("--rehearse", action="store_true", help="only check that the peers agree")
 given = parser.parse_args()
 os.environ.update(AVX2 if given.avx2 else {})
 
@@ -29,4 +30,7 @@ work = {
 }
 if not work:
     parser.error("no row's label holds any of these words")
-table.print_table(work, with_growth=not given.no_growth)
+if given.rehearse:
+    table.rehearse(work)
+else:
+    table.print_table(work, with_growth=not given.no_growth)

@@ -7,12 +7,12 @@ import numpy as np
 from skimage import color, data
 
 from benchmarks import sam2
-from benchmarks.timing import describe_machine, print_header, print_row
+from benchmarks.report import describe_machine, print_header, print_row
 from benchmarks.tracking import FULL
+from jaxops._core.accuracy import relative_error
 from jaxops.models import EncodedImage, Prompt, Sam2, Sam2Features
 from jaxops.models.sam2._pictures import to_pixels
 from tests.models import clips, scenes
-from tests.support import relative_error
 
 PHOTOS = ("astronaut", "camera", "chelsea", "coffee", "coins", "retina", "rocket", "motorcycle")
 

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.timing import describe_machine, print_header, print_row
+from benchmarks.report import describe_machine, print_header, print_row
 from jaxops.models import Naf, Sam2
 from tests.models import clips, scenes
 

@@ -1,14 +1,27 @@
 """The ops as a PyTorch user would write them, with the arguments that the benchmarks pass."""
 
-from functools import partial
+import inspect
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-add = torch.add
-softmax = partial(torch.softmax, dim=-1)
+from jaxops._core.samples import Sample
+
+
+def takes(sample: Sample) -> bool:
+    """Whether there is a function here for the sample's op, with all the arguments it passes."""
+    function = globals().get(sample.op)
+    return bool(function) and sample.arguments.keys() <= {*inspect.signature(function).parameters}
+
+
+def add(a: Tensor, b: Tensor) -> Tensor:
+    return a + b
+
+
+def softmax(x: Tensor) -> Tensor:
+    return x.softmax(-1)
 
 
 def layer_norm(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
@@ -19,13 +32,16 @@ def linear(x: Tensor, weight: Tensor, bias: Any = None, norm: Any = None) -> Ten
     return functional.linear(x if norm is None else layer_norm(x, *norm), weight.T, bias)
 
 
-def mlp(x: Tensor, *layers: Tensor, norm: Any, residual: Tensor) -> Tensor:
-    return linear(functional.gelu(linear(x, *layers[:2], norm=norm)), *layers[2:]) + residual
+def mlp(
+    x: Tensor, weight1: Tensor, bias1: Any, weight2: Tensor, bias2: Any, norm: Any, residual: Tensor
+) -> Tensor:
+    return linear(functional.gelu(linear(x, weight1, bias1, norm)), weight2, bias2) + residual
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, bias: Any = None, **options: bool) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, bias: Any = None, is_causal: bool = False) -> Tensor:
     heads = (x.transpose(1, 2) for x in (q, k, v))
-    return functional.scaled_dot_product_attention(*heads, bias, **options).transpose(1, 2)
+    out = functional.scaled_dot_product_attention(*heads, bias, is_causal=is_causal)
+    return out.transpose(1, 2)
 
 
 def window_partition(x: Tensor, window: int) -> Tensor:
@@ -48,12 +64,15 @@ def window_attention(qkv: Tensor, window: int) -> Tensor:
     return window_unpartition(out, (h, w)).unflatten(3, packed[1:])
 
 
-def conv2d(x: Tensor, kernel: Tensor, **options: int) -> Tensor:
-    planar = functional.conv2d(x.permute(0, 3, 1, 2), kernel.permute(3, 2, 0, 1), **options)
-    return planar.permute(0, 2, 3, 1)
+def conv2d(
+    x: Tensor, kernel: Tensor, bias: Any, stride: int = 1, padding: int = 0, groups: int = 1
+) -> Tensor:
+    x, kernel = x.permute(0, 3, 1, 2), kernel.permute(3, 2, 0, 1)
+    return functional.conv2d(x, kernel, bias, stride, padding, groups=groups).permute(0, 2, 3, 1)
 
 
-patch_embed = partial(conv2d, stride=4, padding=3)
+def patch_embed(pixels: Tensor, kernel: Tensor, bias: Any) -> Tensor:
+    return conv2d(pixels, kernel, bias, stride=4, padding=3)
 
 
 def max_pool2(x: Tensor) -> Tensor:

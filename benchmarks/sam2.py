@@ -14,8 +14,8 @@ import torch
 from skimage import data
 
 from benchmarks.memory import encoder_gradient
+from benchmarks.report import THREADS
 from benchmarks.table import Call, Job
-from benchmarks.timing import THREADS
 from jaxops.models import Prompt, Sam2
 from jaxops.models.sam2._pictures import to_pixels
 from tests.models import peer

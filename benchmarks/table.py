@@ -12,9 +12,10 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-from benchmarks.timing import THREADS, describe_machine, print_header, print_row, race
+from benchmarks.report import THREADS, describe_machine, print_header, print_row
 from jaxops import default_implementation, ops
-from tests.support import relative_error
+from jaxops._core.accuracy import relative_error
+from jaxops._core.timing import race
 
 Call: TypeAlias = Callable[[], Any]
 Rates: TypeAlias = tuple[float, ...]
@@ -125,14 +126,10 @@ def _growth(make: Callable[[Any], Job], job: Job, ours: Call) -> float:
     return others / own if job.other_size > 1 else own / others
 
 
-def _measure(make: Callable[[Any], Job], with_growth: bool) -> tuple[list[str], Rates, list[str]]:
-    """The cells before the share, the rates that the job reached, and the cells after it."""
-    job = make(1)
-    jax.clear_caches()
-    start = time.perf_counter()
-    program = _compile(job.function, job.arguments)
-    compile_time, memory = time.perf_counter() - start, _temporaries(program)
+def _rivals(job: Job, program: Any) -> tuple[Call, dict[str, Call], str]:
+    """Ours and the peers, which are checked against it. Last come the temporaries of JAX's."""
     ours, peers = job.whole or partial(program, *job.arguments), job.peers()
+    memory = _temporaries(program)
     if 'custom_call_target="jaxops_' not in program.as_text():
         peers["the kernel"] = partial(
             _compile(job.function, job.arguments, "native"), *job.arguments
@@ -142,6 +139,17 @@ def _measure(make: Callable[[Any], Job], with_growth: bool) -> tuple[list[str], 
         peers["plain JAX"] = partial(plain, *job.arguments)
         memory += f" ({_temporaries(plain)})"
     _check(job, ours, peers)
+    return ours, peers, memory
+
+
+def _measure(make: Callable[[Any], Job], with_growth: bool) -> tuple[list[str], Rates, list[str]]:
+    """The cells before the share, the rates that the job reached, and the cells after it."""
+    job = make(1)
+    jax.clear_caches()
+    start = time.perf_counter()
+    program = _compile(job.function, job.arguments)
+    compile_time = time.perf_counter() - start
+    ours, peers, memory = _rivals(job, program)
 
     # In pairs: after a rival has freed gigabytes, the next one's pages come in slowly.
     def beside(name: str, rounds: int, patience: float) -> list[float]:
@@ -163,6 +171,15 @@ def _measure(make: Callable[[Any], Job], with_growth: bool) -> tuple[list[str], 
     ]
     growth = f"{_growth(make, job, ours):.1f}" if with_growth else ""
     return speed, (job.flops / own, moved / own), [memory, f"{compile_time:.2f}", growth]
+
+
+def rehearse(work: Work) -> None:
+    """Runs each row and its peers once, and checks that they agree."""
+    torch.set_grad_enabled(False)
+    for label, make in work.items():
+        job = make(1)
+        _, peers, _ = _rivals(job, _compile(job.function, job.arguments))
+        print(f"{label}: agrees with {', '.join(peers)}", flush=True)
 
 
 def print_table(work: Work, with_growth: bool) -> None:

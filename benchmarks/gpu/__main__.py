@@ -52,7 +52,7 @@ def main() -> int:
     parser.add_argument("steps", nargs="*", metavar="STEP", help=f"of {', '.join(STEPS)}; or all")
     parser.add_argument("--folder", type=Path, default=ROOT / "build/gpu", help="of the build")
     parser.add_argument("--torch-compile", action="store_true", help="also time a compiled encoder")
-    parser.add_argument("--rehearse", action="store_true", help="run on the CPU, at small sizes")
+    parser.add_argument("--rehearse", action="store_true", help="run on the CPU, with less work")
     arguments = parser.parse_args()
     if unknown := set(arguments.steps) - set(STEPS):
         parser.error(f"there is no step {unknown.pop()!r}")

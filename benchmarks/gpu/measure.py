@@ -15,22 +15,26 @@ import numpy as np
 import torch
 
 from benchmarks import naf, plain_torch
-from benchmarks.gpu import plain_jax, work
-from benchmarks.table import with_gradients
-from benchmarks.timing import print_header, print_row, race
+from benchmarks.gpu import plain_jax
+from benchmarks.ops import rows
+from benchmarks.report import print_header, print_row
+from benchmarks.table import with_gradients, with_torch_gradients
 from benchmarks.tracking import FULL
 from benchmarks.windows import UNETS
 from jaxops import default_implementation, ops
+from jaxops._core.accuracy import relative_error
+from jaxops._core.samples import Sample, Tag
+from jaxops._core.timing import race
 from jaxops.cli._info import print_setup
 from jaxops.models import Naf, Prompt, Sam2, WindowUNet
 from jaxops.models.sam2 import _encoder
 from tests.models import clips, video_peer
-from tests.support import relative_error
 
 ON_GPU = jax.default_backend() == "gpu"
 DEVICE = "cuda" if ON_GPU else "cpu"
 QUEUED = 20 if ON_GPU else 1  # Calls per wait, so that the device never idles between them.
 ROUNDS = 5 if ON_GPU else 1
+DTYPES = ("bfloat16", "float32") if ON_GPU else ("float32",)  # bf16 peers crawl on a CPU.
 PLAIN = {"plain JAX": plain_jax.namespace("xla")}
 CUDNN = {"JAX, cuDNN attention": plain_jax.namespace("cudnn")} if ON_GPU else {}
 
@@ -39,7 +43,7 @@ def to_torch(x: jax.Array) -> torch.Tensor:
     return torch.tensor(np.asarray(x.astype("f4"))).to(DEVICE, getattr(torch, x.dtype.name))
 
 
-def sample(result: Any) -> np.ndarray:
+def excerpt(result: Any) -> np.ndarray:
     """Some of the last array of a result."""
     x = jax.tree.leaves(result)[-1].reshape(-1)[::101]
     return x.float().cpu().numpy() if isinstance(x, torch.Tensor) else np.asarray(x.astype("f4"))
@@ -56,17 +60,18 @@ def queued(run: Callable[[], Any]) -> Any:
 def timed(rivals: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
     """Seconds per call. The first rival is ours. One that cannot run says why, and is left out."""
     (ours, run), *others = rivals.items()
-    want, able = sample(run()), {ours: run}
+    want, able = excerpt(run()), {ours: run}
     for name, run in others:
         try:
-            error = relative_error(sample(run()), want)
+            error = relative_error(excerpt(run()), want)
         except (RuntimeError, NotImplementedError, ValueError) as reason:
             print(f"{name} did not run: {str(reason).splitlines()[0]}")
             continue
         if not error < 0.05:
             raise SystemExit(f"{name} and {ours} differ by {error:.2g}.")
         able[name] = run
-    times = race({name: partial(queued, run) for name, run in able.items()}, ROUNDS)
+    queues = {name: partial(queued, run) for name, run in able.items()}
+    times = race(queues, ROUNDS, is_warm=True)
     return {name: seconds / QUEUED for name, seconds in times.items()}
 
 
@@ -80,11 +85,29 @@ def native(function: Callable, *arrays: jax.Array) -> jax.Array:
         return function(ops, *arrays)
 
 
-def time_op(function: Callable, arrays: list[jax.Array], peers: Mapping) -> dict[str, float]:
-    programs = {"jaxops": partial(native, function)}
-    programs |= {name: partial(function, namespace) for name, namespace in peers.items()}
-    rivals = {name: partial(jax.jit(program), *arrays) for name, program in programs.items()}
-    return timed(rivals | {"PyTorch": partial(function, plain_torch, *map(to_torch, arrays))})
+def time_op(sample: Sample, gradients: bool, dtype: str, peers: Mapping) -> dict[str, float]:
+    arrays = jax.device_put(sample.inputs(dtype))
+    programs = {"jaxops": partial(native, sample.run)}
+    programs |= {name: partial(sample.run, namespace) for name, namespace in peers.items()}
+    rivals = {
+        name: partial(jax.jit(with_gradients(program) if gradients else program), *arrays)
+        for name, program in programs.items()
+    }
+    if plain_torch.takes(sample):
+        bind = with_torch_gradients if gradients else partial
+        rivals["PyTorch"] = bind(partial(sample.run, plain_torch), *map(to_torch, arrays))
+    return timed(rivals)
+
+
+def rows_of(step: str) -> dict[str, tuple[Sample, bool]]:
+    def step_of(sample: Sample) -> str:
+        return "deformable" if "deformable" in sample.op else "ops" if sample.macs else "bandwidth"
+
+    return {label: row for label, row in rows(Tag.GPU_TABLE).items() if step_of(row[0]) == step}
+
+
+def bytes_of(arrays: Any) -> int:
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arrays))
 
 
 def cells(times: Mapping[str, float], names: list[str]) -> list[str]:
@@ -94,52 +117,45 @@ def cells(times: Mapping[str, float], names: list[str]) -> list[str]:
 
 
 def bandwidth(arguments: argparse.Namespace) -> None:
-    peers = [*PLAIN, "PyTorch"]
-    for dtype in ("float32", "bfloat16"):
-        items = 1 if arguments.rehearse else 256 // jnp.dtype(dtype).itemsize
-        (x,) = arrays_of([(items, 2**20)], dtype)
+    """Each sample is grown until its first array is too large for any cache."""
+    peers, size = [*PLAIN, "PyTorch"], 2**20 if arguments.rehearse else 2**28
+    for dtype in DTYPES:
+        (x,) = arrays_of([(size // jnp.dtype(dtype).itemsize,)], dtype)
         copies = {"JAX": partial(jax.jit(jnp.copy), x), "PyTorch": to_torch(x).clone}
-        copy_rate = 2 * x.nbytes / min(timed(copies).values())
-        print(f"\n{dtype}, {x.nbytes >> 20} MiB. A copy moves {copy_rate / 1e9:.0f} GB/s.\n")
+        copy_rate = 2 * size / min(timed(copies).values())
+        print(f"\n{dtype}, {size >> 20} MiB. A copy moves {copy_rate / 1e9:.0f} GB/s.\n")
         print_header("Op", "Share of that", "ms", *(f"{name} over ours" for name in peers))
-        for label, (function, shapes) in work.memory_bound(items).items():
-            arrays = arrays_of(shapes, dtype)
-            out = jax.eval_shape(partial(function, ops), *arrays)
-            moved = sum(each.size * each.dtype.itemsize for each in (*arrays, out))
-            times = time_op(function, arrays, PLAIN)
-            print_row(label, f"{moved / times['jaxops'] / copy_rate:.0%}", *cells(times, peers))
+        for label, (sample, gradients) in rows_of("bandwidth").items():
+            sample = sample.grown(-(-size // bytes_of(sample.types(dtype)[0])))
+            function, types = partial(sample.run, ops), sample.types(dtype)
+            results = jax.eval_shape(with_gradients(function) if gradients else function, *types)
+            times = time_op(sample, gradients, dtype, PLAIN)
+            share = bytes_of((types, results)) / times["jaxops"] / copy_rate
+            print_row(label, f"{share:.0%}", *cells(times, peers))
 
 
 def products(arguments: argparse.Namespace) -> None:
-    peers = [*PLAIN, *CUDNN, "PyTorch"]
-    table = work.products(1, 32) if arguments.rehearse else work.products(8, 256)
-    for dtype in ("bfloat16", "float32"):
-        print(f"\n{dtype}{', with TF32 allowed to all' * (dtype == 'float32')}.\n")
+    peers, images = [*PLAIN, *CUDNN, "PyTorch"], 1 if arguments.rehearse else 8
+    for dtype in DTYPES:
+        print(f"\n{images} times each batch, {dtype}, with TF32 allowed to all.\n")
         print_header("Op", "Default", "ms", *(f"{name} over ours" for name in peers))
-        for label, (function, shapes) in table.items():
-            arrays = arrays_of(shapes, dtype)
-            lowered = jax.jit(partial(function, ops)).lower(*arrays).as_text()
-            default = "native" if "custom_call @jaxops_" in lowered else "reference"
+        for label, (sample, gradients) in rows_of("ops").items():
+            sample = sample.grown(images)
+            function = partial(sample.run, ops)
+            program = jax.jit(with_gradients(function) if gradients else function)
+            lowered = program.lower(*sample.types(dtype)).as_text()
+            default = "kernel" if "custom_call @jaxops_" in lowered else "plain JAX"
             fused = CUDNN if "attention" in label and dtype != "float32" else {}
-            print_row(label, default, *cells(time_op(function, arrays, PLAIN | fused), peers))
+            times = time_op(sample, gradients, dtype, PLAIN | fused)
+            print_row(label, default, *cells(times, peers))
 
 
 def deformable(arguments: argparse.Namespace) -> None:
-    levels = (
-        ((10, 16), (5, 8)) if arguments.rehearse else ((100, 167), (50, 84), (25, 42), (13, 21))
-    )
-    for dtype in ("float32", "bfloat16"):
+    for dtype in DTYPES:
         print(f"\nDeformable attention, {dtype}.\n")
         print_header("Work", "ms", "plain JAX over ours")
-        for label, (function, shapes) in work.deformable(
-            levels, 30 if arguments.rehearse else 300
-        ).items():
-            arrays = arrays_of(shapes, dtype)
-            arrays[1] = jax.random.uniform(jax.random.key(0), shapes[1], "f4")
-            programs = {"jaxops": partial(native, function)}
-            programs |= {name: partial(function, namespace) for name, namespace in PLAIN.items()}
-            times = timed({name: partial(jax.jit(f), *arrays) for name, f in programs.items()})
-            print_row(label, *cells(times, [*PLAIN]))
+        for label, (sample, gradients) in rows_of("deformable").items():
+            print_row(label, *cells(time_op(sample, gradients, dtype, PLAIN), [*PLAIN]))
 
 
 def encoder(arguments: argparse.Namespace) -> None:
@@ -247,7 +263,7 @@ def unets(arguments: argparse.Namespace) -> None:
 def upsampling(arguments: argparse.Namespace) -> None:
     fine, coarse, count = (36, 9, 50) if arguments.rehearse else (512, 64, 30_000)
     uv = naf.points(count)
-    for dtype in ("float32", "bfloat16"):
+    for dtype in DTYPES:
         print(f"\nNAF, {dtype}, {fine}x{fine} from {coarse}x{coarse}, {count} points.\n")
         print_header("Work", "ms", "plain JAX over ours")
         maps = [x.astype(dtype) for x in naf.maps(fine, coarse)]
@@ -275,5 +291,5 @@ if __name__ == "__main__":
     print(f"{'torch':28}{torch.__version__}")
     torch.set_float32_matmul_precision("high")
     torch.backends.cudnn.benchmark = True
-    with torch.inference_mode():
+    with torch.no_grad():
         steps[parsed.step](parsed)

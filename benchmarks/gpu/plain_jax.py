@@ -30,9 +30,11 @@ def linear(
     return y if residual is None else y + residual
 
 
-def mlp(x: Any, up: Any, up_bias: Any, down: Any, bias: Any, residual: Any, **first: Any) -> Any:
-    hidden = linear(x, up, up_bias, **{"activation": "gelu"} | first)
-    return linear(hidden, down, bias, residual=residual)
+def mlp(
+    x: Any, weight1: Any, bias1: Any, weight2: Any, bias2: Any, residual: Any, **first: Any
+) -> Any:
+    hidden = linear(x, weight1, bias1, **{"activation": "gelu"} | first)
+    return linear(hidden, weight2, bias2, residual=residual)
 
 
 def conv2d(
@@ -55,21 +57,28 @@ def conv2d(
     return (y + (0.0 if bias is None else bias) + position).astype(x.dtype)
 
 
+def patch_embed(pixels: Any, kernel: Any, bias: Any = None, **options: Any) -> Any:
+    return conv2d(pixels, kernel, bias, **{"stride": 4, "padding": 3} | options)
+
+
+def attention(implementation: Any, q: Any, k: Any, v: Any, **options: Any) -> Any:
+    return jax.nn.dot_product_attention(q, k, v, **options, implementation=implementation)
+
+
 def window_attention(
-    attention: Any, qkv: Any, window: Any, pad: Any = None, pool_queries: bool = False
+    implementation: Any, qkv: Any, window: Any, pad: Any = None, pool_queries: bool = False
 ) -> Any:
     rows, columns = (window, window) if isinstance(window, int) else window
     windows = lax.collapse(jax.vmap(lambda x: partition(x, rows, columns, pad))(qkv), 0, 2)
     q, k, v = jnp.moveaxis(windows, 3, 0)
     q = jax.vmap(pool_cells)(q) if pool_queries else q
-    out = attention(*(lax.collapse(x, 1, 3) for x in (q, k, v)))
+    out = attention(implementation, *(lax.collapse(x, 1, 3) for x in (q, k, v)))
     size = [n // (1 + pool_queries) for n in qkv.shape[1:3]]
     return jax.vmap(lambda x: unpartition(x, *size))(out.reshape(len(qkv), -1, *q.shape[1:]))
 
 
 def namespace(implementation: Any) -> SimpleNamespace:
     """A stand-in for `jaxops.ops`, whose attention is JAX's "xla" or "cudnn"."""
-    attention = partial(jax.nn.dot_product_attention, implementation=implementation)
     # The other ops' references are already what one would write.
     others = {name: partial(getattr(ops, name), implementation="reference") for name in ops.__all__}
     own = {
@@ -77,8 +86,8 @@ def namespace(implementation: Any) -> SimpleNamespace:
         "linear": linear,
         "mlp": mlp,
         "conv2d": conv2d,
-        "patch_embed": partial(conv2d, stride=4, padding=3),
-        "attention": attention,
-        "window_attention": partial(window_attention, attention),
+        "patch_embed": patch_embed,
+        "attention": partial(attention, implementation),
+        "window_attention": partial(window_attention, implementation),
     }
     return SimpleNamespace(**others | own)
