@@ -22,12 +22,12 @@ os.environ.update(AVX2 if given.avx2 else {})
 
 from benchmarks import deformable, naf, ops, sam2, table, tracking, windows  # noqa: E402
 
-work = {
-    label: make
-    for family in (sam2, tracking, windows, deformable, naf, ops)
-    for label, make in family.WORK.items()
-    if any(word in label for word in given.words or [""])
-}
+families = sam2, tracking, windows, deformable, naf, ops
+work = {label: make for family in families for label, make in family.WORK.items()}
+if given.words:
+    work = {label: work[label] for label in work if any(word in label for word in given.words)}
+elif given.rehearse:  # Each family's last row is quick, and needs no peer beyond the extra `peers`.
+    work = dict([*family.WORK.items()][-1] for family in families) | ops.WORK
 if not work:
     parser.error("no row's label holds any of these words")
 if given.rehearse:

@@ -11,14 +11,14 @@ from jaxops.cli._info import TITLES, example
 
 INTRODUCTION = """# What each op runs
 
-This page is made from the ops' records, by `python -m tests.docs.reference`. `jaxops info` shows the
-choices on your own device.
+This page is made from the ops' records, by `python -m tests.docs.reference`. `jaxops info` shows
+the choices on your own device.
 
 ## Kernels and gradients
 
-A gradient comes from the op's own backward kernel, from the [smaller ops](ops.md#choosing-an-implementation)
-that it can be made of, or from plain JAX. A call that the backward kernel does not take, such as a
-fused convolution or [a very wide window layer](windows.md#gradients), uses the next of these.
+A gradient comes from the op's own backward kernel, from the smaller ops that it can be made of, or
+from plain JAX. A call that the backward kernel does not take, such as a fused convolution or
+[a very wide window layer](windows.md#gradients), uses the next of these.
 
 The last two columns count the calls that the tests compare with an oracle, and those that
 `jaxops verify` compares with the reference. Each is made in every dtype. FP8 results have tests of
