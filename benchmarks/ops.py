@@ -8,13 +8,14 @@ from benchmarks import plain_torch
 from benchmarks.table import Job, tensors, with_gradients, with_torch_gradients
 from jaxops import ops
 from jaxops._core.apply import samples_for
+from jaxops._core.device import Device
 from jaxops._core.samples import Sample, Tag
 
 
 def rows(table: Tag) -> dict[str, tuple[Sample, bool]]:
-    """For each label, the sample and whether its gradients are timed."""
-    found = {}
-    for sample in samples_for(table):
+    """For each label, the sample and whether its gradients are timed. An op needs a kernel here."""
+    found, kernels = {}, Device.default().library.kernels
+    for sample in filter(lambda sample: sample.op in kernels, samples_for(table)):
         found[label := f"{sample.op} {sample.label}"] = sample, False
         if Tag.GRADIENTS in sample.tags:
             found[f"{label}, gradients"] = sample, True
