@@ -23,7 +23,7 @@ FORMAT_VERSION = 1
 VARIABLE = "JAXOPS_CHOICES"
 
 _active = jax.make_user_context(None)  # It is part of `jax.jit`'s cache key.
-_entered: ContextVar[tuple[AbstractContextManager, ...]] = ContextVar("jaxops_choices", default=())
+_contexts: ContextVar[tuple[AbstractContextManager, ...]] = ContextVar("jaxops_choices", default=())
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Choices:
         return len(self._measurements)
 
     def __repr__(self) -> str:
-        lines = [f"Choices for {len(self)} calls on {self._device}"]
+        lines = [f"Choices on {self._device}"]
         for call, each in self._measurements.items():
             times = ", ".join(f"{name} {1e3 * t:.3g} ms" for name, t in each.seconds.items())
             change = f", in place of {each.rule}" if each.choice != each.rule else ""
@@ -66,12 +66,12 @@ class Choices:
         self._check_device("This table of choices")
         context = applying(self)
         context.__enter__()
-        _entered.set((*_entered.get(), context))
+        _contexts.set((*_contexts.get(), context))
         return self
 
     def __exit__(self, *error: Any) -> None:
-        *outer, context = _entered.get()
-        _entered.set(tuple(outer))
+        *outer, context = _contexts.get()
+        _contexts.set(tuple(outer))
         context.__exit__(*error)
 
     def _check_device(self, name: object) -> None:
@@ -112,16 +112,17 @@ class Choices:
                 f"{library.VERSION}. Run `jaxops.tune` again."
             )
         try:
-            calls = {call: _measurement(**fields) for call, fields in contents["calls"].items()}
+            calls = {call: _measurement(fields) for call, fields in contents["calls"].items()}
             return cls(Device(**contents["device"]), calls)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise ValueError(f"{path} is damaged: {cause_of(error)}.") from None
 
 
-def _measurement(choice: Choice, rule: Choice, seconds: Mapping[Choice, float]) -> Measurement:
+def _measurement(fields: Mapping[str, Any]) -> Measurement:
+    choice, seconds = fields["choice"], fields["seconds"].items()
     if choice not in typing.get_args(Choice):
         raise ValueError(f"a choice must be one of {typing.get_args(Choice)}, not {choice!r}")
-    return Measurement(choice, rule, {name: float(time) for name, time in seconds.items()})
+    return Measurement(choice, fields["rule"], {name: float(time) for name, time in seconds})
 
 
 def applying(table: Choices | None) -> AbstractContextManager:
@@ -139,5 +140,10 @@ def _from_environment() -> Choices | None:
     return table
 
 
+def entered() -> Choices | None:
+    """The table of the innermost `with`."""
+    return _active.value
+
+
 def active() -> Choices | None:
-    return _from_environment() if _active.value is None else _active.value
+    return _from_environment() if entered() is None else entered()

@@ -56,8 +56,10 @@ def candidates(call: Call, inputs: Sequence[Any], answer: kernels.Answer) -> lis
     return [*(choice for choice in can if can[choice]), "plain"]
 
 
-def recipe_for(choice: Choice) -> Recipe:
-    return Recipe(in_parts=choice == "parts", narrows=True)
+def recipe_for(choice: Choice, device: Device) -> Recipe:
+    """On a CPU, XLA widens f16 to multiply it, so rounding to f16 would only lose range."""
+    narrow = ("bfloat16",) if device.library is library.CPU else ("bfloat16", "float16")
+    return Recipe(in_parts=choice == "parts", narrow=narrow)
 
 
 def backward_recipe(call: Call, operands: Sequence[Any], native: library.Library) -> Recipe | None:

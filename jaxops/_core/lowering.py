@@ -37,7 +37,7 @@ def lower(
     if placement.mesh.explicit_axes and (choice != "plain" or orders_sums):
         return inline(_on_each_shard, primitive, call, placement)
 
-    recipe: reference.Recipe | None = dispatch.recipe_for(choice)
+    recipe: reference.Recipe | None = dispatch.recipe_for(choice, device)
     if native and choice == "kernel":
         recipe = dispatch.backward_recipe(call, ctx.avals_in, native) if is_backward else None
     # Ordering merges axes, which XLA could do on an automatic mesh only by gathering them.

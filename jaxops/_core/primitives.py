@@ -23,7 +23,7 @@ from jax.interpreters import ad, batching, mlir, xla
 from jaxops._core import dispatch, library, lowering, reference
 from jaxops._core.call import Call, Settings
 from jaxops._core.device import Device
-from jaxops._core.op import Choice, Op
+from jaxops._core.op import Op
 from jaxops._core.reference import substitute
 from jaxops._core.sharding.placement import Placement, align
 from jaxops._core.signature import Output, Shape, Signature, Spec
@@ -87,7 +87,8 @@ def _jvp_of_forward(call: Call, primals: Sequence[Array], moving: list[Array]) -
     device = Device.default()
     choice = dispatch.choose(call, primals, device).choice
     if choice == "parts" or (choice == "plain" and call.op.multiplies):
-        function = substitute(partial(_without_kernel, call, choice), primals, call.wrt)
+        recipe = dispatch.recipe_for(choice, device)
+        function = substitute(partial(_without_kernel, call, recipe), primals, call.wrt)
         return jax.jvp(function, [primals[i] for i in call.wrt], moving)
     call = replace(call, chosen=(device.platform, choice))
     results = bind(replace(call, saves=bool(call.saved)), primals)
@@ -97,10 +98,10 @@ def _jvp_of_forward(call: Call, primals: Sequence[Array], moving: list[Array]) -
     return results, list(map(tangents.get, call.made, _zeros(results)))
 
 
-def _without_kernel(call: Call, choice: Choice, *operands: Array) -> list[Array]:
-    function = partial(reference.run, call, dispatch.recipe_for(choice))
+def _without_kernel(call: Call, recipe: reference.Recipe, *operands: Array) -> list[Array]:
+    function = partial(reference.run, call, recipe)
     placement = Placement([jax.typeof(x) for x in operands], call.rank)
-    if choice == "parts" and placement.mesh.explicit_axes:
+    if recipe.in_parts and placement.mesh.explicit_axes:
         return placement.on_each_shard(function, operands, call.results(operands), check_vma=True)
     return function(*operands)
 

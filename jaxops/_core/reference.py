@@ -20,10 +20,10 @@ from jaxops._core.signature import Output
 
 @dataclass(frozen=True)
 class Recipe:
-    """If it `narrows`, products take half-precision activations' dtype, as a user's own would."""
+    """Where the activations have a dtype named in `narrow`, the products' operands take it too."""
 
     in_parts: bool = False
-    narrows: bool = False
+    narrow: tuple[str, ...] = ()
 
 
 EXACT = Recipe()
@@ -122,8 +122,7 @@ def _wide_dtype(inputs: Sequence[Array]) -> Any:
 
 
 def _factor_dtype(recipe: Recipe, inputs: Sequence[Array]) -> Any:
-    is_half = inputs[0].dtype in (jnp.float16, jnp.bfloat16)
-    return inputs[0].dtype if recipe.narrows and is_half else _wide_dtype(inputs)
+    return inputs[0].dtype if inputs[0].dtype.name in recipe.narrow else _wide_dtype(inputs)
 
 
 def _apply(call: Call, function: Callable, arrays: Sequence[Array], factor_dtype: Any) -> list:

@@ -28,59 +28,90 @@ _COARSE_TOLERANCE = 5e-2
 _race = partial(race, is_warm=True, turn=0.02, pause=0)
 
 Types = Sequence[jax.ShapeDtypeStruct]
+Table = Mapping[str, Measurement]
 
 
 def tune(function: Callable, /, *args: Any, **kwargs: Any) -> Choices:
-    """Times each op that `jax.jit(function)(*args, **kwargs)` calls, in every way that it can run.
+    """Times each op that `function(*args, **kwargs)` calls, in every way that it can run.
 
     Each call is timed by itself on the default device, on random arrays of its shapes, and with its
-    gradients if `function` takes them. A candidate is first compared with the reference. `function`
-    itself is run too, to confirm that a kernel gains more than the fusion that it prevents.
+    gradients if `function` takes them. A candidate is first compared with the reference. If a
+    choice changes, `function` itself is jitted and run, to confirm the gain. Arguments that are not
+    arrays are static.
 
     Returns:
-      The table, to use as a context or to `save`. It extends the one that applies here, if any.
+      The table, to use as a context or to `save`. Inside `with choices:`, it extends that one.
     """
-    arrays = jax.tree.leaves((args, kwargs, jnp.add(0, 0)))
-    if any(isinstance(x, jax.core.Tracer) for x in arrays):
+    leaves, tree = jax.tree.flatten((args, kwargs))
+    _check_arguments(leaves)
+    places = [i for i, x in enumerate(leaves) if isinstance(x, Array | np.ndarray | np.generic)]
+    arrays = [leaves[i] for i in places]
+
+    def of_leaves(*values: Any) -> Any:
+        positional, named = jax.tree.unflatten(tree, values)
+        return function(*positional, **named)
+
+    def lowered(table: Choices) -> Any:
+        with choices.applying(table):
+            return jax.jit(reference.substitute(of_leaves, leaves, places)).lower(*arrays)
+
+    device, outer = Device.default(), choices.entered()
+    earlier = outer._measurements if outer is not None and outer._device == device else {}
+    tables = _worth_trying(device, earlier, _measure_all(lowered, device, earlier))
+    if len(tables) == 1:
+        return tables[0]
+    arrays = jax.device_put(arrays)
+    programs = {table: partial(lowered(table).compile(), *arrays) for table in tables}
+    seconds = _race(programs, 15, patience=5, is_warm=False)
+    return min(tables, key=seconds.__getitem__)
+
+
+def _check_arguments(leaves: Sequence[Any]) -> None:
+    made_here = jnp.add(0, 0)  # Under `jit` this is a tracer, even if no argument is.
+    if any(isinstance(x, jax.core.Tracer) for x in (*leaves, made_here)):
         raise RuntimeError(
             "`jaxops.tune` runs programs, so it cannot be called inside `jit`, `grad` or `vmap`. "
             "Pass it the whole function instead."
         )
-    device, outer = Device.default(), choices.active()
-    earlier = outer._measurements if outer is not None and outer._device == device else {}
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in leaves):
+        raise TypeError("`jaxops.tune` runs the function, so it needs arrays and not their types.")
+
+
+def _measure_all(lower: Callable[[Choices], Any], device: Device, earlier: Table) -> Table:
+    """Lowering a function looks up each of its calls in the table, which is how they are found."""
     measured, seen = dict(earlier), set(earlier)
-
-    def lowered(table: Choices) -> Any:
-        with choices.applying(table):
-            return jax.jit(partial(function)).lower(*args, **kwargs)
-
     while True:  # A call that goes over to smaller ops brings new calls.
-        lowered(recorder := _Recorder(device, measured))
+        lower(recorder := _Recorder(device, measured))
         if not (new := [key for key in recorder.calls if key not in seen]):
-            break
+            return measured
         for key in reversed(new):  # The parts of a call come after it, and are timed before it.
             if measurement := _measure(*recorder.calls[key], Choices(device, measured)):
                 measured[key] = measurement
         seen.update(new)
 
-    # By itself a kernel may beat plain JAX that XLA would have fused into its neighbours.
-    cautious = measured | {
-        key: replace(each, choice=each.rule)
-        for key, each in measured.items()
-        if key not in earlier and each.rule == "plain" and each.rule in each.seconds
-    }
-    bold, safe = Choices(device, measured), Choices(device, cautious)
-    if bold == safe:
-        return bold
-    programs = {table: partial(lowered(table).compile(), *args, **kwargs) for table in (bold, safe)}
-    seconds = _race(programs, 15, patience=5, is_warm=False)
-    return bold if seconds[bold] < seconds[safe] else safe
+
+def _worth_trying(device: Device, earlier: Table, measured: Table) -> list[Choices]:
+    """The tables with no new change, with those that keep XLA's fusions, and with all of them.
+
+    By itself a kernel may beat plain JAX that XLA would have fused into its neighbours. And a call
+    may be timed unlike it runs: in forward mode, or as one item of a `vmap` around its gradient.
+    """
+
+    def undoing(rules: Sequence[str]) -> Choices:
+        undone = {
+            key: replace(each, choice=each.rule)
+            for key, each in measured.items()
+            if key not in earlier and each.rule in rules and each.rule in each.seconds
+        }
+        return Choices(device, {**measured, **undone})
+
+    return list(dict.fromkeys(map(undoing, (["kernel", "parts", "plain"], ["plain"], []))))
 
 
 class _Recorder(Choices):
     """A table that notes what it is asked. It equals no other, so no cache skips the asking."""
 
-    def __init__(self, device: Device, measurements: Mapping[str, Measurement]) -> None:
+    def __init__(self, device: Device, measurements: Table) -> None:
         super().__init__(device, measurements)
         self.calls: dict[str, tuple[Call, Types]] = {}
 
@@ -125,10 +156,11 @@ def _measure(call: Call, types: Types, table: Choices) -> Measurement | None:
 def _checked(call: Call, possible: list[Choice], types: Types) -> dict[Choice, Callable]:
     """A compiled program for each candidate that gives the reference's result."""
     operands, platform = _random_operands(call, types), Device.default().platform
+    cotangents = _random_cotangents(call, types) if call.wrt else []
 
     def compiled(forward: Callable[..., list[Array]]) -> tuple[Callable, Any] | None:
         try:
-            program = partial(jax.jit(partial(_both_passes, call, forward)), *operands)
+            program = partial(jax.jit(partial(_both_passes, call, forward)), operands, cotangents)
             return program, jax.device_get(program())
         except jax.errors.JaxRuntimeError as error:
             if "RESOURCE_EXHAUSTED" not in str(error):
@@ -155,15 +187,24 @@ def _checked(call: Call, possible: list[Choice], types: Types) -> dict[Choice, C
     return programs
 
 
-def _both_passes(call: Call, forward: Callable[..., list[Array]], *operands: Array) -> tuple:
-    """The outputs, and the gradients if the call has any. An output is its own cotangent."""
+def _both_passes(call: Call, forward: Callable, operands: list, cotangents: list) -> tuple:
+    """The outputs, and the gradients if the call has any."""
     if not call.wrt:
         return forward(*operands), ()
     function = reference.substitute(forward, operands, call.wrt)
     outputs, pull_back = jax.vjp(function, *(operands[i] for i in call.wrt))
-    zeros = [np.zeros(x.shape, jax.dtypes.float0) for x in outputs]
-    triples = zip(outputs, zeros, call.outputs, strict=True)
-    return outputs, pull_back([x if o in call.differentiable else zero for x, zero, o in triples])
+    return outputs, pull_back(cotangents)
+
+
+def _random_cotangents(call: Call, types: Types) -> list:
+    """They are small and have both signs, so that a weight's gradient stays within f16's range."""
+    rng = np.random.default_rng(1)
+    return [
+        jax.device_put((rng.standard_normal(x.shape, "f4") / 4).astype(x.dtype))
+        if output in call.differentiable
+        else np.zeros(x.shape, jax.dtypes.float0)
+        for x, output in zip(call.results(types), call.outputs, strict=True)
+    ]
 
 
 def _random_operands(call: Call, types: Types) -> list[Array]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -17,28 +17,43 @@ WITHOUT_MATRIX_UNITS = Rule(
     lambda device, dtype, **_: not device.has_matrix_units(dtype),
 )
 
+Product: TypeAlias = Callable[[Array, Array], Array]
 
-def multiply(product: Callable[[Array, Array], Array], a: Array, b: Array, dtype: Any) -> Array:
+
+def multiply(product: Product, a: Array, b: Array, dtype: Any) -> Array:
     """`product(a, b)` in `dtype`, and then in that of `a` again. XLA keeps its sums in f32."""
-    return product(a.astype(dtype), b.astype(dtype)).astype(a.dtype)
+    if dtype == a.dtype:
+        return product(a, b.astype(dtype))
+    return _narrowed(product, product, dtype, a, b)
 
 
 def wide_einsum(subscripts: str, a: Array, b: Array, dtype: Any) -> Array:
     """As `multiply`, but the result is never rounded, as scores and coordinates must not be."""
+    product = partial(jnp.einsum, subscripts)
     if dtype == a.dtype:
-        return jnp.einsum(subscripts, a, b)
-    return _into_f32(subscripts, a.astype(dtype), b.astype(dtype))
+        return product(a, b)
+    return _narrowed(partial(product, preferred_element_type=a.dtype), product, dtype, a, b)
 
 
-@partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _into_f32(subscripts: str, a: Array, b: Array) -> Array:
-    return jnp.einsum(subscripts, a, b, preferred_element_type=jnp.float32)
+@partial(jax.custom_jvp, nondiff_argnums=(0, 1, 2))
+def _narrowed(forward: Product, product: Product, dtype: Any, a: Array, b: Array) -> Array:
+    return forward(a.astype(dtype), b.astype(dtype)).astype(a.dtype)
 
 
-@partial(_into_f32.defjvp, symbolic_zeros=True)
-def _into_f32_jvp(subscripts: str, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    """JAX's own rule would multiply the f32 cotangent as it is, at the speed of f32."""
-    pairs = (tangents[0], primals[1]), (primals[0], tangents[1])
-    moving = [pair for pair in pairs if not any(isinstance(x, SymbolicZero) for x in pair)]
-    terms = [jnp.einsum(subscripts, *pair).astype(jnp.float32) for pair in moving]
-    return _into_f32(subscripts, *primals), sum(terms[1:], terms[0])
+@partial(_narrowed.defjvp, symbolic_zeros=True)
+def _narrowed_jvp(
+    forward: Product, product: Product, dtype: Any, primals: tuple, tangents: tuple
+) -> tuple[Array, Array]:
+    """After an f32 result, JAX's own rule would multiply the cotangent at the speed of f32.
+
+    Only the gradient of `b` in f16 is such a product. It sums over all rows of a batch, and so
+    would often pass f16's range.
+    """
+    out = _narrowed(forward, product, dtype, *primals)
+    (a, b), (da, db), terms = (x.astype(dtype) for x in primals), tangents, []
+    if not isinstance(da, SymbolicZero):
+        terms.append(product(da.astype(dtype), b).astype(out.dtype))
+    if not isinstance(db, SymbolicZero):
+        summed = out.dtype if dtype == jnp.float16 else dtype
+        terms.append(product(a.astype(summed), db.astype(summed)).astype(out.dtype))
+    return out, sum(terms[1:], terms[0])

@@ -2,6 +2,7 @@ import jax
 import numpy as np
 import pytest
 
+from jaxops._core.apply import registered_ops
 from jaxops._core.sharding import partitioning
 from tests.conformance import WITH_KERNEL, beyond, every_op, over
 from tests.support import widen
@@ -60,17 +61,23 @@ def test_the_handler_checks_again(case, monkeypatch):
         arrays = [np.ones(x.shape, x.dtype) for x in operands]
         jax.block_until_ready(jax.ffi.ffi_call(target, shapes)(*arrays, **attributes))
 
-    def spoiled(avals):
+    # An op may sum over its first input's last axis, which then has any size.
+    signature = registered_ops()[case.op].signature
+    first, *others = jax.tree.leaves([[*signature.inputs.values()], signature.outputs])
+    is_free = not signature.derive and first.split()[-1] not in " ".join(others).split()
+
+    def spoiled(avals, may_resize_first=True):
         for i, x in enumerate(avals):
             # An axis may broadcast from 1, and one that is sliced may be larger.
             narrower = (*x.shape[:-1], 2 if x.shape[-1] > 2 else 13)
-            for shape, dtype in [(narrower, x.dtype), (x.shape, "int8"), ((), x.dtype)]:
+            resized = [(narrower, x.dtype)] if i or may_resize_first else []
+            for shape, dtype in [*resized, (x.shape, "int8"), ((), x.dtype)]:
                 yield [*avals[:i], jax.ShapeDtypeStruct(shape, dtype), *avals[i + 1 :]]
 
     for target, operands, results, attributes in calls:
         kernel = target.removeprefix("jaxops_")
         replay(target, operands, results, attributes)
-        wrong = [(xs, results, attributes) for xs in spoiled(operands)]
+        wrong = [(xs, results, attributes) for xs in spoiled(operands, not is_free)]
         wrong += [(operands, xs, attributes) for xs in spoiled(results)]
         wrong += [(operands[1:], results, attributes)]
         wrong += [(operands, results, attributes | {"results": "other"})]

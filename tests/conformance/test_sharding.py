@@ -50,7 +50,7 @@ def check(mode, mesh, using, inputs, specs, out_spec, floats, local_output):
     assert out.sharding.is_equivalent_to(NamedSharding(mesh, out_spec), out.ndim)
     assert not MOVES_DATA.search(forward.as_text() + backward.as_text())
     assert "all-reduce" not in forward.as_text()
-    (shape,) = re.findall(r"f32\[([\d,]+)\]\S* custom-call\(", forward.as_text())
+    (shape,) = re.findall(r"[fs]32\[([\d,]+)\]\S* custom-call\(", forward.as_text())
     assert np.prod([int(size) for size in shape.split(",")]) == out.size * local_output
 
 

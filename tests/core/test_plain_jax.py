@@ -83,3 +83,10 @@ def test_no_product_is_computed_twice(function, shapes, forward, transform):
 def test_large_f16_scores_do_not_overflow():
     q, v = jnp.full((5, 1, 32), 200, "float16"), jnp.arange(5, dtype="float16").reshape(5, 1, 1)
     assert ops.attention(q, q, v).ravel().tolist() == [2] * 5
+
+
+@pytest.mark.parametrize(("op", "shape"), [(ops.linear, (4, 4)), (ops.conv2d, (1, 1, 4, 4))])
+def test_the_gradient_of_an_f32_weight_may_pass_the_range_of_f16(op, shape):
+    x = jnp.full((32, 32, 4), 100, "float16")
+    gradient = jax.grad(lambda weight: op(x, weight).astype("f4").sum())(jnp.ones(shape))
+    assert gradient.ravel().tolist() == [102400] * 16

@@ -19,14 +19,14 @@ X, WEIGHT = np.random.default_rng(0).standard_normal((2, 16, 16), "f4")
 
 @pytest.fixture
 def clock(monkeypatch):
-    """Seconds by choice. For the whole function, `bold` is those with kernels in place of XLA."""
-    seconds = {"kernel": 1.0, "parts": 1.0, "plain": 1.0, "bold": 0.5}
+    """Seconds by choice. The whole function takes `whole` times as long after each change."""
+    seconds = {"kernel": 1.0, "parts": 1.0, "plain": 1.0, "whole": 0.5}
 
     def race(rivals, *_, **__):
         assert all(jax.tree.leaves(run()) for run in rivals.values())
         if all(isinstance(name, str) for name in rivals):
             return {name: seconds[name] for name in rivals}
-        return dict(zip(rivals, (seconds["bold"], 1.0), strict=True))
+        return {table: seconds["whole"] ** i for i, table in enumerate(rivals)}
 
     monkeypatch.setattr(tuning, "_race", race)
     return seconds
@@ -68,9 +68,44 @@ def test_only_a_clear_margin_changes_a_choice(clock, plain, kernels):
 
 @pytest.mark.parametrize(("whole", "kernels"), [(0.5, ["add"]), (2, [])])
 def test_a_kernel_must_gain_more_than_the_fusion_that_it_prevents(clock, whole, kernels):
-    clock |= {"kernel": 0.5, "bold": whole}
+    clock |= {"kernel": 0.5, "whole": whole}
     with jaxops.tune(ops.add, X, b=X):
         assert kernels_in(jax.jit(ops.add), X, X) == kernels
+
+
+def test_no_change_stands_that_slows_the_whole_function(clock):
+    clock |= {"plain": 0.5, "whole": 2}
+    with jaxops.tune(layer, X, WEIGHT):
+        assert kernels_in(layer, X, WEIGHT) == ["linear", "softmax"]
+
+
+def test_arguments_that_are_not_arrays_are_static(clock):
+    clock["plain"] = 0.5
+    run = jax.jit(lambda x, n, name: ops.linear(x[:n], x, activation=name), static_argnums=(1, 2))
+    with jaxops.tune(run, X, 5, name="relu"):
+        assert kernels_in(run, X, 5, "relu") == []
+    with pytest.raises(TypeError, match="needs arrays"):
+        jaxops.tune(ops.softmax, jax.ShapeDtypeStruct((3, 4), "f4"))
+
+
+def test_f16_keeps_its_range_whatever_is_chosen(clock):
+    """The hidden layer and the weights' gradients are past it, and the result is not."""
+
+    def loss(weights, x):
+        return ops.mlp(x, weights[0], None, weights[1], None, activation="relu").astype("f4").sum()
+
+    clock["plain"] = 0.5
+    step, arguments = jax.jit(jax.grad(loss)), ((1e3 * WEIGHT, 1e-3 * X), (300 * X).astype("f2"))
+    with jaxops.tune(step, *arguments):
+        assert kernels_in(step, *arguments) == []
+        got = step(*arguments)
+    assert_close(got, step(*arguments))
+
+
+def test_long_f16_sums_pass_the_check(clock):
+    x, weight = np.ones((2**18, 8), "f2"), np.ones((8, 8), "f2")
+    gradient = jax.grad(lambda weight, x: ops.linear(x, weight, weight[0]).astype("f4").mean())
+    assert "kernel 1e+03 ms, plain 1e+03 ms" in str(jaxops.tune(gradient, weight, x))
 
 
 @pytest.mark.parametrize("transform", [lambda f: f, lambda f: jax.vmap(f, (0, None))])
@@ -112,14 +147,15 @@ def test_tuning_within_a_table_extends_it(clock):
 @over([*FIRST, NAMED["window_block-swin-shifted"]])
 def test_every_candidate_of_every_op_passes_its_check(clock, case):
     """One that did not would warn."""
-    clock["bold"] = 2
-    choices = jaxops.tune(case.gradient(None), *case.inputs("bfloat16"))
+    choices = jaxops.tune(
+        jax.value_and_grad(case.loss(None), case.floats), *case.inputs("bfloat16")
+    )
     assert f"\n{case.op}(" in str(choices) or not case.has_kernel
 
 
 def test_a_wrong_candidate_is_never_chosen(clock, monkeypatch):
     def wrong_where_it_narrows(call, recipe, *operands):
-        return [x + 1e-3 * recipe.narrows for x in run(call, recipe, *operands)]
+        return [x + 1e-3 * bool(recipe.narrow) for x in run(call, recipe, *operands)]
 
     run, clock["plain"] = reference.run, 0.1
     monkeypatch.setattr(reference, "run", wrong_where_it_narrows)
@@ -177,6 +213,8 @@ def test_a_file_from_another_device_is_refused(saved):
     with pytest.raises(ValueError, match=message), jaxops.Choices.load(saved):
         pass
     assert re.search(message, run_python("-c", LOWER, JAXOPS_CHOICES=str(saved)).stderr)
+    again = "import jaxops, numpy; print(jaxops.tune(jaxops.ops.softmax, numpy.ones((3, 4), 'f4')))"
+    assert "softmax(x=f32[3,4])" in output_of(again, JAXOPS_CHOICES=str(saved))
 
 
 @pytest.mark.parametrize(

@@ -54,7 +54,8 @@ def lowered(function, *shapes, dtype="float32", platform="cuda", **options):
 @over(WITH_KERNEL)
 def test_a_symbolic_batch(install, case, implementation):
     def run(*xs):
-        return pull_back(case, implementation)(case.using(implementation)(*xs), *xs)
+        out = case.using(implementation)(*xs)
+        return out, pull_back(case, implementation)(out, *xs)
 
     install()
     inputs = case.inputs("bfloat16")
