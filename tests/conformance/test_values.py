@@ -9,7 +9,7 @@ from jaxops._core.accuracy import TOLERANCE
 from jaxops._core.apply import registered_ops
 from jaxops._core.reference import substitute
 from jaxops._core.samples import Tag
-from tests.conformance import CASES, FIRST, WITH_KERNEL, beyond, every_case, every_op, over
+from tests.conformance import CASES, FIRST, NAMED, WITH_KERNEL, beyond, every_case, every_op, over
 from tests.support import assert_close, custom_calls, in_float64, pull_back
 
 pytestmark = pytest.mark.any_jax
@@ -80,9 +80,10 @@ def check_gradients(case, dtype, run_counted):
 
 def backward_cases():
     """The slow back ends take every sample in f32, and each op's first in the other dtypes too."""
+    in_halves = [*FIRST, NAMED["conv2d-by-patches"]]  # A fused convolution's gradient is all f32.
     for case, dtype in itertools.product(WITH_BACKWARD, TOLERANCE):
         marks = [pytest.mark.heavy] if Tag.HEAVY in case.sample.tags else []
-        if dtype != "float32" and case not in FIRST:
+        if dtype != "float32" and case not in in_halves:
             marks.append(pytest.mark.exhaustive)
         yield pytest.param(case, dtype, id=f"{case}-{dtype}", marks=marks)
 
