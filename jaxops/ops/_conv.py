@@ -16,6 +16,7 @@ from jaxops._core.op import Decomposition, Op, Rule
 from jaxops._core.selection import Implementation
 from jaxops._core.signature import Signature, as_array
 from jaxops.ops._math import Activation, activate, activation_code, map_sizes, normalize, plus
+from jaxops.ops._norm import layer_norm
 from jaxops.ops._products import multiply
 from jaxops.ops._samples import conv as samples
 
@@ -90,7 +91,18 @@ def _group_norm(x: Array, scale: Array, bias: Array | None, groups: int, eps: fl
     return plus(x * scale[None, None], bias)
 
 
+def _group_norm_by_ops(x: Array, scale: Array, bias: Array, groups: int, eps: float) -> Array:
+    """Each group is a row for `layer_norm`, and the scale a depthwise convolution."""
+    h, w, c = x.shape
+    rows = jnp.moveaxis(x.reshape(h * w, groups, c // groups), 1, 0)
+    ones = jnp.ones(x.size // groups, x.dtype)
+    rows = layer_norm(rows.reshape(groups, -1), ones, 0 * ones, eps=eps).reshape(rows.shape)
+    normalized = jnp.moveaxis(rows, 0, 1).reshape(x.shape)
+    return conv2d(normalized, scale[None, None, None], bias, groups=c)
+
+
 def _around(
+    group_norm: Callable[..., Array],
     convolve: Callable[..., Array],
     x: Array,
     kernel: Array,
@@ -103,7 +115,7 @@ def _around(
     x = widened(x)
     if norm_scale is not None and x.size:
         scale, shift = jax.tree.map(lambda y: y.astype(x.dtype), (norm_scale, norm_bias))
-        x = _group_norm(x, scale, shift, o["norm_groups"], o["eps"])
+        x = group_norm(x, scale, shift, o["norm_groups"], o["eps"])
     x = activate(x, o["pre_activation"])
     if o["reflect"]:
         x = jnp.pad(x, [(o["top"], o["bottom"]), (o["left"], o["right"]), (0, 0)], "reflect")
@@ -134,7 +146,7 @@ def _around_bare_op(**arguments: Any) -> Array:
     def convolve(x: Array, *rest: Any) -> Array:
         return _by_op(x.astype(arguments["factor_dtype"]), *rest)
 
-    return _around(convolve, **arguments)
+    return _around(_group_norm_by_ops, convolve, **arguments)
 
 
 def _conv2d_sizes(sizes: Mapping[str, int], groups: int, **geometry: int) -> dict[str, int]:
@@ -177,7 +189,7 @@ _conv2d = define_op(
             optional=("bias", "norm_scale", "norm_bias"),
             derive=_conv2d_sizes,
         ),
-        partial(_around, _by_reference),
+        partial(_around, _group_norm, _by_reference),
         samples.CONV2D,
         Decomposition(_around_bare_op, _is_fused, is_per_item=True),
         rules=[
