@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxops._core import primitives, reference
@@ -87,7 +87,7 @@ def _apply(op: Op, options: tuple, implementation: Implementation, *given: Any) 
 
 def _compute(call: Call, *arrays: Array) -> list[Array]:
     operands = [
-        jnp.expand_dims(x, range(call.rank + len(spec.axes) - x.ndim))
+        lax.expand_dims(x, range(call.rank + len(spec.axes) - x.ndim))
         for x, (_, spec) in zip(arrays, call.inputs, strict=True)
     ]
     if call.settings.implementation == "reference":

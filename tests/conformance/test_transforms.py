@@ -89,7 +89,8 @@ def test_vmap_of_grad(case):
         loop = [in_float64(reference, *item) for item in items]
         assert_close(compiled(*inputs), jax.tree.map(lambda *xs: np.stack(xs), *loop))
         calls = custom_calls(compiled.as_text(), f"{case.op}_backward")
-        assert calls == case.has_backward
+        # The scale of a convolution's norm is a second, depthwise one.
+        assert calls == case.has_backward + (case.op == "conv2d")
 
 
 def along_a_line(case, function, inputs):

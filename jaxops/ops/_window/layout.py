@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 SWIN, HIERA, L2, FP8_KIND = range(4)
@@ -18,6 +19,12 @@ Pair: TypeAlias = tuple[Array, Array | None]  # A weight or a scale, and a bias.
 
 def padded(width: int, unit: int = GROUP) -> int:
     return width + -width % unit
+
+
+def _in_whole_groups(x: Array) -> Array:
+    """Axes alternate between a number of runs and their width. This pads the widths with zeros."""
+    margins = [(0, -size % GROUP if axis % 2 else 0, 0) for axis, size in enumerate(x.shape)]
+    return jax.lax.pad(x, np.zeros((), x.dtype), margins) if any(map(any, margins)) else x
 
 
 class Runs(NamedTuple):
@@ -97,14 +104,13 @@ class Layout:
         """All matrices, each as `[inputs / GROUP, outputs, GROUP]`, and all vectors."""
         matrices, vectors = [], []
         for name, (inputs, outputs) in self.layers().items():
-            margins = [(0, 0), (0, -inputs.width % GROUP), (0, 0), (0, -outputs.width % GROUP)]
-            weight = jnp.pad(pairs[name][0].reshape(*inputs, *outputs), margins)
+            weight = _in_whole_groups(pairs[name][0].reshape(*inputs, *outputs))
             slabs = weight.reshape(-1, GROUP, outputs.size).swapaxes(1, 2)
             matrices.append(slabs.reshape(-1, GROUP))
         for name, i, runs in self.vectors():
             given = pairs[name][i]
             vector = jnp.zeros(runs, "f4") if given is None else given.reshape(runs)
-            vectors.append(jnp.pad(vector, [(0, 0), (0, -runs.width % GROUP)]).ravel())
+            vectors.append(_in_whole_groups(vector).ravel())
         return jnp.concatenate(matrices), jnp.concatenate(vectors)
 
     def unpack(self, matrices: Array, vectors: Array) -> dict[str, Any]:
