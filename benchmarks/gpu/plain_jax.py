@@ -24,7 +24,9 @@ def linear(
     norm: Any = None,
     eps: float = 1e-6,
     residual: Any = None,
+    int8: bool = False,
 ) -> Any:
+    assert not int8
     y = (x if norm is None else layer_norm(x, *norm, eps)) @ weight.astype(x.dtype)
     y = ACTIVATIONS[activation](y if bias is None else y + bias.astype(x.dtype))
     return y if residual is None else y + residual
@@ -66,8 +68,14 @@ def attention(implementation: Any, q: Any, k: Any, v: Any, **options: Any) -> An
 
 
 def window_attention(
-    implementation: Any, qkv: Any, window: Any, pad: Any = None, pool_queries: bool = False
+    implementation: Any,
+    qkv: Any,
+    window: Any,
+    pad: Any = None,
+    pool_queries: bool = False,
+    int8: bool = False,
 ) -> Any:
+    assert not int8
     rows, columns = (window, window) if isinstance(window, int) else window
     windows = lax.collapse(jax.vmap(lambda x: partition(x, rows, columns, pad))(qkv), 0, 2)
     q, k, v = jnp.moveaxis(windows, 3, 0)
