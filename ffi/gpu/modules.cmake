@@ -1,33 +1,34 @@
 # The CUDA and HIP modules. They stand apart from the CPU's, which so never needs a driver.
-set(JAXOPS_GPU "auto" CACHE STRING "auto, none, or the toolchains that must be there: cuda, hip")
-if(NOT JAXOPS_GPU MATCHES "^(auto|none|cuda|hip|cuda;hip|hip;cuda)$")
-  message(FATAL_ERROR "JAXOPS_GPU must be auto, none, cuda, hip or cuda;hip, not `${JAXOPS_GPU}`.")
-endif()
+set(JAXOPS_GPU "" CACHE STRING "auto, none, or the modules that must be built: cuda, hip")
 
 include(CheckLanguage)
 list(TRANSFORM kernel_folders APPEND /*.cu OUTPUT_VARIABLE patterns)
 file(GLOB gpu_sources CONFIGURE_DEPENDS ffi/gpu/*.cu ${patterns})
 
-# Sets `found` to whether the module for `name` is to be built, and `severity` to that of
-# a reason not to.
-macro(find_toolchain name language)
-  set(found OFF)
-  set(required OFF)
+# A compiler that was not found last time is looked for again.
+foreach(language CUDA HIP)
+  if(NOT CMAKE_${language}_COMPILER)
+    unset(CMAKE_${language}_COMPILER CACHE)
+  endif()
+endforeach()
+
+# Sets `cuda_*` and `hip_*` for the modules that are wanted.
+execute_process(
+  COMMAND "${Python_EXECUTABLE}" "${PROJECT_SOURCE_DIR}/ffi/build_backend/jaxops_toolchains.py"
+    "JAXOPS_GPU=${JAXOPS_GPU}" "CMAKE_CUDA_COMPILER=${CMAKE_CUDA_COMPILER}"
+    "CMAKE_CUDA_ARCHITECTURES=${CMAKE_CUDA_ARCHITECTURES}"
+    "CMAKE_HIP_ARCHITECTURES=${CMAKE_HIP_ARCHITECTURES}"
+  OUTPUT_VARIABLE plan COMMAND_ERROR_IS_FATAL ANY)
+cmake_language(EVAL CODE "${plan}")
+
+# Stops a build that asked for the module, and warns any other.
+function(give_up language is_required problem)
   set(severity WARNING)
-  if("${name}" IN_LIST JAXOPS_GPU)
-    set(required ON)
+  if(is_required)
     set(severity FATAL_ERROR)
   endif()
-  if(required OR JAXOPS_GPU STREQUAL "auto")
-    check_language(${language})
-    if(CMAKE_${language}_COMPILER)
-      set(found ON)
-    elseif(required)
-      message(FATAL_ERROR "JAXOPS_GPU asks for ${name}, but no working ${language} compiler was "
-        "found. Put one on the PATH, or set CMAKE_${language}_COMPILER.")
-    endif()
-  endif()
-endmacro()
+  message(${severity} "The ${language} kernels cannot be built: ${problem}.")
+endfunction()
 
 # Each module compiles its own copy of the list, since a source file has one language.
 function(add_gpu_module name language)
@@ -44,8 +45,7 @@ function(add_gpu_module name language)
   list(JOIN CMAKE_${language}_ARCHITECTURES ", " architectures)
   message(STATUS "jaxops: building the ${language} kernels for ${architectures}")
   set_target_properties(${module} PROPERTIES
-    ${language}_STANDARD 17 ${language}_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static
-    INSTALL_RPATH_USE_LINK_PATH ON)
+    ${language}_STANDARD 17 ${language}_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)
   target_include_directories(${module} PRIVATE "${PROJECT_SOURCE_DIR}")
   target_include_directories(${module} SYSTEM PRIVATE "${JAXLIB_DIR}/include")
   target_compile_definitions(${module} PRIVATE
@@ -56,62 +56,35 @@ function(add_gpu_module name language)
   install(TARGETS ${module} LIBRARY DESTINATION .)
 endfunction()
 
-# Those of this machine's NVIDIA GPUs, or sm_80 and sm_90 if it has none. A plain number also embeds
-# PTX, which the driver compiles for a chip that is newer than nvcc. One before sm_75 is left out.
-function(choose_cuda_architectures result)
-  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader
-    OUTPUT_VARIABLE text RESULT_VARIABLE status ERROR_QUIET)
-  string(REGEX MATCHALL "[0-9]+\\.[0-9]" local "${text}")
-  if(NOT status EQUAL 0 OR NOT local)
-    set(${result} 80-real 90 PARENT_SCOPE)
-    return()
-  endif()
-  string(REPLACE "." "" local "${local}")
-  execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-arch OUTPUT_VARIABLE text)
-  string(REGEX MATCHALL "[0-9]+" known "${text}")
-  list(SORT known COMPARE NATURAL ORDER DESCENDING)
-  set(chosen)
-  foreach(chip IN LISTS local)
-    foreach(number IN LISTS known)
-      if(number LESS_EQUAL chip AND number GREATER_EQUAL 75)
-        list(APPEND chosen ${number})
-        break()
-      endif()
-    endforeach()
-  endforeach()
-  list(REMOVE_DUPLICATES chosen)
-  set(${result} "${chosen}" PARENT_SCOPE)
-endfunction()
-
-find_toolchain(cuda CUDA)
-if(found AND NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
-  choose_cuda_architectures(CMAKE_CUDA_ARCHITECTURES)
-  if(NOT CMAKE_CUDA_ARCHITECTURES)
-    set(found OFF)
-    message(${severity} "The CUDA kernels need sm_75 or later, and this machine's GPUs are older.")
-  endif()
-endif()
-if(found)
-  enable_language(CUDA)
-  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
-    message(${severity} "The CUDA kernels need nvcc 12 or later, not ${CMAKE_CUDA_COMPILER_VERSION}.")
-  else()
+if(cuda_problem)
+  give_up(CUDA ${cuda_is_required} "${cuda_problem}")
+elseif(cuda_compiler)
+  # Given in this way, the compiler is tried out, and one that fails need not stop the build.
+  set(ENV{CUDACXX} "${cuda_compiler}")
+  set(ENV{CUDAFLAGS} "$ENV{CUDAFLAGS} ${cuda_flags}")
+  set(CMAKE_CUDA_ARCHITECTURES "${cuda_architectures}")
+  check_language(CUDA)
+  if(CMAKE_CUDA_COMPILER)
+    enable_language(CUDA)
+    if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 12)
+      message(FATAL_ERROR "The CUDA kernels need nvcc 12 or later, not ${CMAKE_CUDA_COMPILER_VERSION}.")
+    endif()
     list(JOIN warnings "," host_warnings)
     add_gpu_module(cuda CUDA -Xcompiler=${host_warnings}
       "$<$<BOOL:${JAXOPS_WERROR}>:-Werror=all-warnings>")
+  else()
+    give_up(CUDA ${cuda_is_required} "${cuda_compiler} does not work with this C++ compiler")
   endif()
 endif()
 
-find_toolchain(hip HIP)
-if(found)
-  if(NOT DEFINED CMAKE_HIP_ARCHITECTURES)
-    execute_process(COMMAND rocm_agent_enumerator OUTPUT_VARIABLE text ERROR_QUIET)
-    string(REGEX MATCHALL "gfx[1-9][0-9a-f]+" CMAKE_HIP_ARCHITECTURES "${text}")
-    list(REMOVE_DUPLICATES CMAKE_HIP_ARCHITECTURES)
-    if(NOT CMAKE_HIP_ARCHITECTURES)
-      set(CMAKE_HIP_ARCHITECTURES gfx90a gfx942 gfx1100)
-    endif()
+if(hip_architectures)
+  set(CMAKE_HIP_ARCHITECTURES "${hip_architectures}")
+  check_language(HIP)
+  if(CMAKE_HIP_COMPILER)
+    enable_language(HIP)
+    add_gpu_module(hip HIP ${warnings} -fno-strict-aliasing -munsafe-fp-atomics)
+    set_target_properties(_jaxops_hip PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  else()
+    give_up(HIP ${hip_is_required} "no HIP compiler works. Install ROCm, or set CMAKE_HIP_COMPILER")
   endif()
-  enable_language(HIP)
-  add_gpu_module(hip HIP ${warnings} -fno-strict-aliasing)
 endif()
