@@ -18,12 +18,25 @@ ffi::Error handle(void* stream, ffi::RemainingArgs operands, ffi::RemainingRets 
     Call call(operands, results, attributes);
     const Op op(call);
     Context context(stream, call.workspace(), call.integer("allow_tf32", 0, 1));
+    context.require_sound_device();  // Here too, as an exported program is never lowered again.
     if (call.start([&](Bytes sum) { context.zero(sum); })) run(op, context);
   });
 }
 
-// A handler only queues work on the stream, and the same work for the same call. So XLA may record
-// it in a command buffer and replay that.
+// Lets Python hear of a fault before it chooses a kernel. It zeroes its one result.
+ffi::Error self_test(void* stream, ffi::RemainingArgs, ffi::RemainingRets results,
+                     ffi::Dictionary) {
+  return guarded("self_test", [&] {
+    const Context context(stream, {}, true);
+    context.require_sound_device();
+    const ffi::AnyBuffer result = *results.get<ffi::AnyBuffer>(0).value();
+    context.zero(
+        {static_cast<char*>(result.untyped_data()), static_cast<Index>(result.size_bytes())});
+  });
+}
+
+// All that a handler leaves on the stream is the same work for the same call. So XLA may record it
+// in a command buffer and replay that.
 template <auto kHandle>
 nb::capsule capsule() {
   XLA_FFI_DEFINE_HANDLER(
@@ -56,6 +69,6 @@ JAXOPS_DEFINE_MODULE(JAXOPS_MODULE) {
   jaxops::export_workspace(module, jaxops::gpu::measure);
   module.attr("architectures") = JAXOPS_ARCHITECTURES;
   module.def("handlers", &jaxops::gpu::handlers);
-  module.def("check_device", &jaxops::gpu::check_device,
-             nanobind::call_guard<nanobind::gil_scoped_release>());
+  module.attr("is_nvidia") = jaxops::gpu::is_nvidia();
+  module.def("self_test", &jaxops::gpu::capsule<jaxops::gpu::self_test>);
 }

@@ -30,7 +30,7 @@ struct Chain {
   using Layout = typename Path<T>::Layout;
   using Rows = Tile<T, kInputs, true>;
   using First = FactorTile<T, kStep, kInputs, kFirstAlongDepth>;
-  using Second = FactorTile<T, kOutputs, kStep, false>;
+  using Second = FollowingTile<T, kOutputs, kStep>;
   using Middle = Sums<T>[kDown][kStep / kSide];
   using Results = Sums<T>[kDown][kOutputs / kSide];
 
@@ -45,23 +45,26 @@ struct Chain {
   static JAXOPS_DEVICE int top() { return warp() * kWarpRows; }
 
   // `task` has
-  //   end                          of the middle axis
-  //   next(at)                     the first step from `at` on that has work, the same in all
-  //   threads stage_rows(tile), stage_first(tile, at), stage_second(tile, at) transform(middle,
-  //   results, at)
+  //   begin, end   of the middle axis
+  //   next(at)     the first step from `at` on that has work, the same in all threads
+  //   stage_rows(tile), stage_first(tile, at), stage_second(tile, at)
+  //   transform(middle, results, at)
   // Afterwards, shared memory is free for `write_out`.
   template <class Task>
   static JAXOPS_DEVICE void run(Task& task, Results& results) {
     const First first{{shared_memory()}};
     const Second second{{first.bytes + First::kBytes}};
     const Rows rows{second.bytes + Second::kBytes};
-    Index at = task.next(0);
+    Index at = task.next(task.begin);
     task.stage_rows(rows);
     if (at < task.end) task.stage_first(first, at);
     commit_copies();
+    wait_copies<0>();
+    round_own(rows, block_rows());
     JAXOPS_ROLLED
     while (true) {
       wait_copies<0>();
+      if (at < task.end) round_own(first);
       sync_block();
       if (at >= task.end) return;
       task.stage_second(second, at);
@@ -70,6 +73,7 @@ struct Chain {
       multiply<T, kInputs>(middle, rows, top(), first, 0);
 
       wait_copies<0>();
+      round_own(second);
       sync_block();
       const Index next = task.next(at + kStep);
       if (next < task.end) task.stage_first(first, next);

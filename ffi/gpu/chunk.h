@@ -11,6 +11,7 @@ namespace jaxops::gpu {
 struct F16 { uint16_t bits; };
 struct BF16 { uint16_t bits; };
 struct E4M3 { uint8_t bits; };
+struct WideE4M3 { uint16_t bits; };  // An f16 that holds an FP8 value.
 struct TF32 { float value; };  // An f32 that a matrix product may round to 11 significant bits.
 // clang-format on
 
@@ -31,7 +32,7 @@ JAXOPS_DEVICE uint32_t bits_of(const T& x) {
 // Element `i` of those that share a word.
 template <class T>
 JAXOPS_DEVICE float widen(uint32_t word, int i) {
-  if constexpr (std::is_same_v<T, F16>) {
+  if constexpr (std::is_same_v<T, F16> || std::is_same_v<T, WideE4M3>) {
     return widen_f16(static_cast<uint16_t>(word >> 16 * i));
   } else if constexpr (std::is_same_v<T, BF16>) {
     return bit_cast<float>(i ? word & 0xffff0000 : word << 16);
@@ -51,6 +52,8 @@ JAXOPS_DEVICE uint32_t narrow(const float* x) {
     return pack_bf16(x[0], x[1]);
   } else if constexpr (std::is_same_v<T, E4M3>) {
     return to_e4m3(x[0], x[1]) | to_e4m3(x[2], x[3]) << 16;
+  } else if constexpr (std::is_same_v<T, WideE4M3>) {
+    return pack_fp8_values(x[0], x[1]);
   } else {
     static_assert(sizeof(T) == 4);
     return bit_cast<uint32_t>(x[0]);
@@ -126,6 +129,17 @@ struct Chunk {
     return chunk;
   }
 
+  // As a matrix instruction must get it. One that takes TF32 would cut the other bits off.
+  JAXOPS_DEVICE Chunk as_factor() const {
+    Chunk chunk = *this;
+#ifdef JAXOPS_MMA
+    if constexpr (std::is_same_v<T, TF32>) {
+      JAXOPS_EACH(i, kWords) chunk.words[i] = round_to_tf32(widen<T>(words[i], 0));
+    }
+#endif
+    return chunk;
+  }
+
   JAXOPS_DEVICE Floats<N> floats() const {
     Floats<N> x;
     JAXOPS_EACH(i, N) x[i] = widen<T>(words[i / kPerWord<T>], i % kPerWord<T>);
@@ -164,6 +178,14 @@ JAXOPS_DEVICE float load_one(Pointer from, int i, bool wanted) {
   const uint32_t half = wanted && !is_f32 ? typed<uint16_t>(from)[i] : 0;
   const float f16 = widen<F16>(half, 0);
   return from.dtype == DType::kF16 ? f16 : bit_cast<float>(word | half << 16);
+}
+
+// Likewise, sets element `i` if it is `wanted`.
+JAXOPS_DEVICE void store_one(Pointer to, int i, bool wanted, float x) {
+  const bool is_f32 = to.dtype == DType::kF32;
+  const uint32_t half = to.dtype == DType::kF16 ? pack_f16(x, 0.0f) : pack_bf16(x, 0.0f);
+  if (wanted && is_f32) typed<float>(to)[i] = x;
+  if (wanted && !is_f32) typed<uint16_t>(to)[i] = static_cast<uint16_t>(half);
 }
 
 template <int N>

@@ -62,6 +62,8 @@ Tensor with_inner_axis(const Tensor& tensor, Index size, Index stride) {
   return parts;
 }
 
+bool is_nvidia() { return kIsNvidia; }
+
 void refuse_int8(bool is_asked) {
   if (is_asked) throw std::invalid_argument("there is no GPU kernel for `int8`");
 }

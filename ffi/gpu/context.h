@@ -8,7 +8,7 @@
 
 namespace jaxops::gpu {
 
-// XLA has made the stream's device current. Nothing here allocates, waits or outlives the call.
+// XLA has made the stream's device current. Nothing here allocates or outlives the call.
 class Context {
  public:
   Context(void* stream, Bytes workspace, bool allow_tf32);
@@ -20,6 +20,10 @@ class Context {
   int warp_size() const { return warp_size_; }
   int processors() const;
   bool allow_tf32() const { return allow_tf32_; }
+
+  // Throws if known products come out wrong on this device. Only the first call for a device runs
+  // them, and waits for the result.
+  void require_sound_device() const;
 
   void zero(Bytes bytes) const;
 
@@ -61,8 +65,7 @@ void require_one_dtype(const char* names, const Tensor& first,
 
 void refuse_int8(bool is_asked);
 
-// Multiplies known tiles through each matrix path of a device, and waits for the result. Returns
-// what is wrong, or nothing.
-std::string check_device(int device);
+// `kIsNvidia`, for code that is compiled without a vendor's toolkit.
+bool is_nvidia();
 
 }  // namespace jaxops::gpu

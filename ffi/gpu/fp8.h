@@ -46,8 +46,18 @@ JAXOPS_DEVICE uint32_t widen_e4m3(uint32_t word, int first) {
   return multiply_f16_pairs((word & 0x80008000) | size | nan, 0x5c005c00);
 }
 
+// The values of `to_e4m3`'s two codes, as f16.
+JAXOPS_DEVICE uint32_t pack_fp8_values(float low, float high) {
+#if defined(JAXOPS_MMA) && defined(JAXOPS_E4M3)
+  return through_e4m3(pack_f16(low, high));
+#else
+  const uint32_t codes = to_e4m3(low, high);
+  return widen_e4m3(codes | codes << 8, 0);
+#endif
+}
+
 JAXOPS_DEVICE float round_to_fp8(float x) {
-  return widen_f16(static_cast<uint16_t>(widen_e4m3(to_e4m3(x, 0.0f), 0)));
+  return widen_f16(static_cast<uint16_t>(pack_fp8_values(x, 0.0f)));
 }
 
 // Of an f16 value.

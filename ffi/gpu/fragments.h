@@ -7,7 +7,8 @@
 //   kDepth                   of one product
 //   kUnroll                  how many products' fragments the registers have room for
 //   left, right              load a fragment of a tile in shared memory
-//   from_sums(sums, step)    the left fragment made of `kDepth` columns of an earlier result
+//   from_sums(sums, step)    the left fragment made of `kDepth` columns of an earlier result, whose
+//                            right factor must be a tile that `kFollowsSums`
 //   multiply(sums, a, b)
 //
 // The layouts agree with the fragment traits in NVIDIA's CUTLASS, and with AMD's matrix instruction
@@ -22,9 +23,9 @@ constexpr int kSide = 16;
 
 // A lane holds `kRows` by `kColumns` sums. The `kMates` lanes that hold the rest of its rows are
 // `kMateStride` apart, and columns come in runs of `kRun`, dealt to those lanes in turn.
-template <int kMates_, int kMateStride_, int kRun>
+template <int kMates_, int kMateStride_, int kRun_>
 struct SumLayout {
-  static constexpr int kMates = kMates_, kMateStride = kMateStride_;
+  static constexpr int kMates = kMates_, kMateStride = kMateStride_, kRun = kRun_;
   static constexpr int kColumns = kSide / kMates, kRows = kSide * kMates / kWarp;
 
   static JAXOPS_DEVICE int mate() { return lane() / kMateStride % kMates; }
@@ -127,8 +128,9 @@ struct FmaPath {
 #if defined(JAXOPS_MMA)
 
 // A lane holds two words of each of its two rows, and likewise of two columns. In each half of the
-// depth, its word is the `mate()`th. TF32's order differs, as its instruction takes the sum over
-// the depth in any order that both factors agree on: the two words are neighbours, as sums are.
+// depth, its word is the `mate()`th. But a sum over the depth may run in any order that both
+// factors agree on. So where TF32 follows an earlier result, the two words are neighbours, as sums
+// are.
 template <class T>
 struct CorePath {
   using Layout = MmaLayout;
@@ -143,25 +145,19 @@ struct CorePath {
   template <bool kIsLeft, class Tile>
   static JAXOPS_DEVICE Fragment fragment(const Tile& tile, int line, int depth) {
     Fragment f;
-    if constexpr (sizeof(T) == 2) {
-      // Each eight lanes point to the rows of an 8x8 block, in the order of the operand's
-      // registers.
+    if constexpr (sizeof(T) == 2 || Tile::kAlongDepth) {
+      // Each eight lanes point to 16 bytes of eight rows, in the order of the operand's registers.
       const int i = lane() / 8, within = lane() % 8;
       line += 8 * (kIsLeft ? i % 2 : i / 2) + (Tile::kAlongDepth ? within : 0);
-      depth += 8 * (kIsLeft ? i / 2 : i % 2) + (Tile::kAlongDepth ? 0 : within);
+      depth += kDepth / 2 * (kIsLeft ? i / 2 : i % 2) + (Tile::kAlongDepth ? 0 : within);
       uint32_t blocks[4];
       ldmatrix<!Tile::kAlongDepth>(blocks, tile.at(line, depth));
       JAXOPS_EACH(j, 4) (kIsLeft ? f.words[j % 2][j / 2] : f.words[j / 2][j % 2]) = blocks[j];
-    } else if constexpr (sizeof(T) == 4) {
-      JAXOPS_EACH(r, 2) {
-        const auto x = line_chunk<2>(tile, line + Layout::row(r), depth + 2 * Layout::mate());
-        JAXOPS_EACH(h, 2) f.words[r][h] = round_to_tf32(x.floats()[h]);
-      }
     } else {
-      JAXOPS_EACH(j, 4) {
-        const int first = depth + j % 2 * kDepth / 2 + 4 * Layout::mate();
-        f.words[j / 2][j % 2] = line_chunk<4>(tile, line + Layout::row(j / 2), first).words[0];
-      }
+      constexpr int kAcrossMates = Tile::kFollowsSums ? 2 : 1, kApart = Tile::kFollowsSums ? 1 : 4;
+      const T* first = tile.at(line + Layout::row(0), depth + kAcrossMates * Layout::mate());
+      JAXOPS_EACH(r, 2)
+        JAXOPS_EACH(h, 2) f.words[r][h] = bits_of(first[8 * r + h * kApart * Tile::kStride]);
     }
     return f;
   }
@@ -194,9 +190,6 @@ struct CorePath {
       if constexpr (std::is_same_v<T, F16>) mma_f16(c, rows, b.words[half]);
       if constexpr (std::is_same_v<T, BF16>) mma_bf16(c, rows, b.words[half]);
       if constexpr (std::is_same_v<T, TF32>) mma_tf32(c, rows, b.words[half]);
-#ifdef JAXOPS_E4M3
-      if constexpr (std::is_same_v<T, E4M3>) mma_e4m3(c, rows, b.words[half]);
-#endif
       JAXOPS_EACH(i, 4) sums.v[i / 2][2 * half + i % 2] = c[i];
     }
   }
@@ -246,7 +239,7 @@ struct CorePath {
   static JAXOPS_DEVICE void multiply(Sums& sums, const Left& a, const Right& b) {
     if constexpr (std::is_same_v<T, F16>) matrix_f16(sums.v[0], b.words, a.words);
     if constexpr (std::is_same_v<T, BF16>) matrix_bf16(sums.v[0], b.words, a.words);
-#ifdef JAXOPS_E4M3
+#ifdef JAXOPS_WMMA12
     if constexpr (std::is_same_v<T, E4M3>) matrix_e4m3(sums.v[0], b.words, a.words);
 #endif
 #ifdef JAXOPS_MFMA
@@ -279,7 +272,7 @@ JAXOPS_USE_CORES(TF32)
 #ifdef JAXOPS_MFMA
 JAXOPS_USE_CORES(float)
 #endif
-#ifdef JAXOPS_E4M3
+#ifdef JAXOPS_WMMA12
 JAXOPS_USE_CORES(E4M3)
 #endif
 

@@ -37,10 +37,7 @@ struct Gemm {
   using Right = FactorTile<T, kGemmSide, kDepth, Problem::kRightAlongDepth>;
   using Note = typename Problem::Note;
   static constexpr int kStageBytes = Left::kBytes + Right::kBytes;
-  // With both factors along the depth, f32's padding leaves room for only two stages.
-  static constexpr int kUsedStages =
-      kStages * kStageBytes + kGemmSide * sizeof(Note) <= kSharedBytes ? kStages : 2;
-  static constexpr int kTileBytes = kUsedStages * kStageBytes;
+  static constexpr int kTileBytes = kStages * kStageBytes;
   static constexpr int kBytes = kTileBytes + kGemmSide * sizeof(Note);
   static_assert(kBytes <= kSharedBytes && kWarps * Strip<kAcross * kSide>::kBytes <= kTileBytes);
 
@@ -61,15 +58,17 @@ struct Gemm {
     const bool has_results = top < corner.rows && start < corner.columns;
     auto left = [](int slot) { return Left{{shared_memory() + slot * kStageBytes}}; };
     auto right = [&](int slot) { return Right{{left(slot).bytes + Left::kBytes}}; };
-    constexpr int kAhead = (kUsedStages - 1) * kDepth;
+    constexpr int kAhead = (kStages - 1) * kDepth;
     Sums<T> sums[kDown][kAcross] = {};
     int filling = 0;
     JAXOPS_ROLLED
     for (Index first = -kAhead; first < task.depth; first += kDepth) {
-      const int ready = filling + 1 == kUsedStages ? 0 : filling + 1;
+      const int ready = filling + 1 == kStages ? 0 : filling + 1;
       if (first >= 0) {
-        wait_copies<kUsedStages - 2>();
+        wait_copies<kStages - 2>();
         task.adjust(left(ready), first, remaining(task.depth, first, kDepth));
+        round_own(left(ready));
+        round_own(right(ready));
         sync_block();
       }
       if (const int count = remaining(task.depth, first + kAhead, kDepth)) {

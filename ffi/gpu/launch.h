@@ -13,6 +13,10 @@ namespace jaxops::gpu {
 
 using Stream = JAXOPS_GPU(Stream_t);
 
+// Two for each multiprocessor of an H100. Work is cut by this, and not by the chip at hand, so that
+// the order of a sum follows from the shapes alone.
+constexpr Index kEnoughBlocks = 264;
+
 void throw_if_failed(JAXOPS_GPU(Error_t) error);
 
 template <class Kernel>

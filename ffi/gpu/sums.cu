@@ -3,7 +3,7 @@
 namespace jaxops::gpu {
 namespace {
 
-constexpr Index kEnoughBlocks = 512;
+constexpr Index kEnoughParts = 512;
 constexpr Index kLeastRows = 256;  // Of a part.
 constexpr int kSumThreads = 256;
 constexpr int kLanes = 4;  // The columns of one thread.
@@ -70,7 +70,7 @@ struct PartialRows {
 Parts::Parts(const Context& context, const Grouping& by, const Tensor& sums, Index width,
              Index blocks)
     : sums_(by(sums)), groups_(by.groups), members_(by.members), width_(width) {
-  const Index wanted = min(ceil_div(kEnoughBlocks, groups_ * blocks), members_ / kLeastRows);
+  const Index wanted = min(ceil_div(kEnoughParts, groups_ * blocks), members_ / kLeastRows);
   // A single part goes straight to `sums`.
   rows_ = ceil_div(members_, wanted > 1 ? max(context.room_for(wanted, groups_ * width), 1) : 1);
   cuts_ = ceil_div(members_, rows_);

@@ -6,13 +6,17 @@
 namespace jaxops::gpu {
 
 // Rows of `kColumns` elements. A row is a line if `kAlongDepth`, and else one depth of all lines.
-template <class T, int kColumns_, bool kAlongDepth_>
+// One that `kFollowsSums` is the right factor of an earlier result.
+template <class T, int kColumns_, bool kAlongDepth_, bool kFollowsSums_ = false>
 struct Tile {
   using Element = T;
   static constexpr int kColumns = kColumns_;
-  static constexpr bool kAlongDepth = kAlongDepth_;
-  // The padding spreads the rows that a fragment reads over all banks.
-  static constexpr int kStride = kColumns + (kAlongDepth && sizeof(T) == 4 ? 8 : kPerChunk<T>);
+  static constexpr bool kAlongDepth = kAlongDepth_, kFollowsSums = kFollowsSums_;
+  static_assert(!(kAlongDepth && kFollowsSums));
+  // The padding spreads what a fragment reads over all banks: 16 bytes of each of eight rows, but
+  // for TF32 across the depth 32 bytes of four, which are neighbours unless it follows sums.
+  static constexpr bool kReadsFourRows = std::is_same_v<T, TF32> && !kAlongDepth && !kFollowsSums;
+  static constexpr int kStride = kColumns + (kReadsFourRows ? 2 : 1) * kPerChunk<T>;
   static constexpr int kRowBytes = kStride * sizeof(T);
 
   char* bytes;
@@ -24,11 +28,14 @@ struct Tile {
 };
 
 // The tile for `kLines` by `kDepth` of a factor.
-template <class T, int kLines, int kDepth, bool kAlongDepth>
-struct FactorTile : Tile<T, kAlongDepth ? kDepth : kLines, kAlongDepth> {
+template <class T, int kLines, int kDepth, bool kAlongDepth, bool kFollowsSums = false>
+struct FactorTile : Tile<T, kAlongDepth ? kDepth : kLines, kAlongDepth, kFollowsSums> {
   static constexpr int kRows = kAlongDepth ? kLines : kDepth;
   static constexpr int kBytes = kRows * FactorTile::kRowBytes;
 };
+
+template <class T, int kLines, int kDepth>
+using FollowingTile = FactorTile<T, kLines, kDepth, false, true>;
 
 // The threads that fill one row of a tile together. They read at least 64 bytes at a time.
 template <class Tile>
@@ -45,8 +52,31 @@ template <class Tile, class Body>
 JAXOPS_DEVICE void for_own_rows(const Tile&, int rows, const Body& body) {
   constexpr unsigned kTeam = kRowThreads<Tile>;
   const int column = own_column<Tile>();
+  int row = thread() / kTeam;
+  // Eight threads are served at a time. Two teams of four miss each other's banks four rows apart.
+  if (kTeam == 4) row = (row & ~7) | (row & 1) << 2 | (row >> 1 & 3);
   JAXOPS_ROLLED
-  for (int row = thread() / kTeam; row < rows; row += threads() / kTeam) body(row, column);
+  for (; row < rows; row += threads() / kTeam) body(row, column);
+}
+
+// Makes this thread's part of a tile, which has arrived, ready to be multiplied. So TF32 is rounded
+// once, and not again by each warp that reads it.
+template <class Tile>
+JAXOPS_DEVICE void round_own(const Tile& tile, int rows) {
+  using T = typename Tile::Element;
+  if constexpr (std::is_same_v<T, TF32>) {
+    constexpr int kStep = kRowThreads<Tile> * kPerChunk<T>;
+    for_own_rows(tile, rows, [&](int row, int column) {
+      T* first = tile.row(row) + column;
+      JAXOPS_EACH(i, Tile::kColumns / kStep) {
+        Chunk<T>::at(first + i * kStep).as_factor().put(first + i * kStep);
+      }
+    });
+  }
+}
+template <class Tile>
+JAXOPS_DEVICE void round_own(const Tile& tile) {
+  round_own(tile, Tile::kRows);
 }
 
 // Starts to copy this thread's chunks of one row, which are aligned and either whole or empty.
@@ -78,15 +108,27 @@ JAXOPS_DEVICE void stage(const Tile& tile, int rows, int count, int width, const
   });
 }
 
-// The usual case of `stage`, in a few instructions a chunk: rows lie `stride` apart. Returns false,
-// and does nothing, unless they are all whole and aligned chunks.
+// Whether rows that lie `stride` apart are all whole and aligned chunks.
+template <class T>
+JAXOPS_DEVICE bool is_in_chunks(const T* first, Index stride, int width) {
+  return (stride | width) % kPerChunk<T> == 0 && Chunk<T>::is_aligned(first);
+}
+
+// Stages such rows, in a few instructions a chunk. Those that it does not `keep(row)` become zeros.
+template <class Tile, class T, class Keep>
+JAXOPS_DEVICE void stage_in_chunks(const Tile& tile, int rows, int width, const T* first,
+                                   Index stride, const Keep& keep) {
+  for_own_rows(tile, rows, [&](int row, int) {
+    stage_chunks<Tile>(tile.row(row), first + row * stride, keep(row) ? width : 0);
+  });
+}
+
+// The usual case of `stage`. Returns false, and does nothing, unless the rows are in chunks.
 template <class Tile, class T>
 JAXOPS_DEVICE bool stage_evenly(const Tile& tile, int rows, int count, int width, const T* first,
                                 Index stride) {
-  if ((stride | width) % kPerChunk<T> != 0 || !Chunk<T>::is_aligned(first)) return false;
-  for_own_rows(tile, rows, [&](int row, int) {
-    stage_chunks<Tile>(tile.row(row), first + row * stride, row < count ? width : 0);
-  });
+  if (!is_in_chunks(first, stride, width)) return false;
+  stage_in_chunks(tile, rows, width, first, stride, [&](int row) { return row < count; });
   return true;
 }
 
@@ -123,6 +165,7 @@ JAXOPS_DEVICE void multiply_step(Sums<T> (&sums)[M][N], const typename Path<T>::
 template <class T, int kDepth, int M, int N, class Left, class Right>
 JAXOPS_DEVICE void multiply(Sums<T> (&sums)[M][N], const Left& left, int row, const Right& right,
                             int column) {
+  static_assert(!Right::kFollowsSums);
   JAXOPS_UNROLL(Path<T>::kUnroll)
   for (int depth = 0; depth < kDepth; depth += Path<T>::kDepth) {
     typename Path<T>::Left a[M];
@@ -135,6 +178,7 @@ JAXOPS_DEVICE void multiply(Sums<T> (&sums)[M][N], const Left& left, int row, co
 template <class T, int M, int N, int K, class Right>
 JAXOPS_DEVICE void multiply(Sums<T> (&sums)[M][N], const Sums<T> (&left)[M][K],
                             const Right& right) {
+  static_assert(Right::kFollowsSums);
   constexpr int kSteps = kSide / Path<T>::kDepth;
   JAXOPS_EACH(step, K * kSteps) {
     typename Path<T>::Left a[M];
@@ -145,7 +189,13 @@ JAXOPS_DEVICE void multiply(Sums<T> (&sums)[M][N], const Sums<T> (&left)[M][K],
 
 // The shared memory through which one warp writes out sums that are `kColumns` wide.
 template <int kColumns>
-using Strip = FactorTile<float, kSide, kColumns, true>;
+struct Strip {
+  static constexpr int kStride = kColumns + 8, kBytes = kSide * kStride * sizeof(float);
+
+  static JAXOPS_DEVICE float* row(int i) {
+    return reinterpret_cast<float*>(shared_memory() + warp() * kBytes) + i * kStride;
+  }
+};
 
 // Calls `write(row, column, floats)` for each chunk of a warp's sums within `rows` and `columns`,
 // with neighbouring lanes on neighbouring chunks. No other use of shared memory may be under way.
@@ -153,16 +203,19 @@ template <class T, int M, int N, class Write>
 JAXOPS_DEVICE void write_out(const Sums<T> (&sums)[M][N], int rows, int columns,
                              const Write& write) {
   using Layout = typename Path<T>::Layout;
-  constexpr int kChunks = N * kSide / kPerChunk<T>;
-  const Strip<N * kSide> strip{{shared_memory() + warp() * Strip<N * kSide>::kBytes}};
+  constexpr int kChunks = N * kSide / kPerChunk<T>, kRun = Layout::kRun;
+  constexpr Strip<N * kSide> strip;
   JAXOPS_ROLLED
   for (int top = 0; top < M * kSide && top < rows; top += kSide) {
     JAXOPS_EACH(m, M) {
       if (m * kSide != top) continue;
       JAXOPS_EACH(n, N) {
         JAXOPS_EACH(r, Layout::kRows) {
-          JAXOPS_EACH(c, Layout::kColumns) {
-            strip.row(Layout::row(r))[n * kSide + Layout::column(c)] = sums[m][n].v[r][c];
+          float* row = strip.row(Layout::row(r)) + n * kSide + Layout::first_column();
+          JAXOPS_EACH(run, Layout::kColumns / kRun) {
+            Floats<kRun> x;
+            JAXOPS_EACH(i, kRun) x[i] = sums[m][n].v[r][run * kRun + i];
+            Chunk<float, kRun>::of(x).put(row + Layout::offset(run * kRun));
           }
         }
       }

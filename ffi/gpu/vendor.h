@@ -4,10 +4,11 @@
 //                          must ask `Context::warp_size` instead.
 //   kIsNvidia              The same for all architectures of a build, and so for the host.
 //   JAXOPS_MMA, JAXOPS_MFMA, JAXOPS_WMMA11 or JAXOPS_WMMA12
-//                          The matrix instructions of the target, if it has any; and JAXOPS_E4M3
-//                          if they take FP8, which `pack_e4m3` then rounds to. A function wraps
-//                          each, on raw 32-bit words.
+//                          The matrix instructions of the target, if it has any. A function wraps
+//                          each, on raw 32-bit words. Only WMMA12's are used for FP8.
+//   JAXOPS_E4M3            Whether the target has instructions that round to FP8.
 //   JAXOPS_GPU(name)       The runtime's function, type or constant: cudaName or hipName.
+//   JAXOPS_GLOBAL          Declares a variable in the device's memory.
 //   launch_kernel          Queues a kernel with up to `kSharedBytes` of dynamic shared memory.
 //   in_place               A kernel's first parameter, where the launch has put it.
 //   thread, threads, block, shared_memory
@@ -69,5 +70,8 @@ namespace jaxops::gpu {
 
 JAXOPS_DEVICE int lane() { return static_cast<unsigned>(thread()) % kWarp; }
 JAXOPS_DEVICE int warp() { return static_cast<unsigned>(thread()) / kWarp; }
+JAXOPS_DEVICE int shuffle(int x, int from) {
+  return bit_cast<int>(shuffle(bit_cast<float>(x), from));
+}
 
 }  // namespace jaxops::gpu

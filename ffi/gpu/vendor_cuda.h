@@ -7,6 +7,7 @@
 
 #define JAXOPS_GPU(name) cuda##name
 #define JAXOPS_DEVICE __device__ __forceinline__
+#define JAXOPS_GLOBAL __device__
 #define JAXOPS_KERNEL(threads, blocks) __global__ __launch_bounds__(threads, blocks)
 #define JAXOPS_PARAMETER const __grid_constant__  // Taking its address then copies nothing.
 #define JAXOPS_PRAGMA(text) _Pragma(#text)
@@ -80,7 +81,8 @@ struct alignas(kAlignment) Words {
 // nvcc would split a plain store, to share its parts with the stores of a ragged edge.
 JAXOPS_DEVICE void store_global(void* to, const uint32_t* w) {
   asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};" ::"l"(__cvta_generic_to_global(to)),
-               "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]));
+               "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3])
+               : "memory");
 }
 
 #if __CUDA_ARCH__ >= 800
@@ -125,6 +127,13 @@ JAXOPS_DEVICE uint32_t pack_e4m3(float low, float high) {
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
   return pair;
 }
+// Rounds two f16 values to FP8, within its range, and gives them as f16 again.
+JAXOPS_DEVICE uint32_t through_e4m3(uint32_t halves) {
+  uint16_t codes;
+  asm("cvt.rn.satfinite.e4m3x2.f16x2 %0, %1;" : "=h"(codes) : "r"(halves));
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(codes));
+  return halves;
+}
 #endif
 
 JAXOPS_DEVICE float fast_exp2(float x) {
@@ -142,7 +151,11 @@ JAXOPS_DEVICE uint64_t multiply_high(uint64_t a, uint64_t b) { return __umul64hi
 #ifdef JAXOPS_MMA
 JAXOPS_DEVICE uint32_t round_to_tf32(float x) {
   uint32_t bits;
+#if __CUDA_ARCH__ >= 900  // One instruction, where the other takes four.
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(x));
+#endif
   return bits;
 }
 
@@ -171,9 +184,6 @@ JAXOPS_DEVICE void ldmatrix(uint32_t (&w)[4], const void* row) {
 JAXOPS_DEFINE_MMA(mma_f16, "m16n8k16", "f16")
 JAXOPS_DEFINE_MMA(mma_bf16, "m16n8k16", "bf16")
 JAXOPS_DEFINE_MMA(mma_tf32, "m16n8k8", "tf32")
-#ifdef JAXOPS_E4M3
-JAXOPS_DEFINE_MMA(mma_e4m3, "m16n8k32", "e4m3")
-#endif
 #endif
 
 }  // namespace jaxops::gpu

@@ -5,6 +5,7 @@
 
 #define JAXOPS_GPU(name) hip##name
 #define JAXOPS_DEVICE __device__ inline __attribute__((always_inline))
+#define JAXOPS_GLOBAL __device__
 #define JAXOPS_KERNEL(threads, blocks) __global__ __launch_bounds__(threads)
 #define JAXOPS_PARAMETER const
 #define JAXOPS_PRAGMA(text) _Pragma(#text)
@@ -79,7 +80,12 @@ JAXOPS_DEVICE int opaque(int x) {
   asm volatile("" : "+s"(x));
   return x;
 }
-JAXOPS_DEVICE void atomic_add(float* sum, float x) { atomicAdd(sum, x); }
+// The build's `-munsafe-fp-atomics` makes this one instruction, and not a compare-and-swap loop.
+// That is sound in the device's own memory, which XLA's buffers are in.
+JAXOPS_DEVICE void atomic_add(float* sum, float x) {
+  __hip_atomic_fetch_add((__attribute__((address_space(1))) float*)sum, x, __ATOMIC_RELAXED,
+                         __HIP_MEMORY_SCOPE_AGENT);
+}
 
 template <class T, int N>
 using Vector = T __attribute__((ext_vector_type(N)));

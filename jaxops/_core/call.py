@@ -4,6 +4,7 @@ Inside the primitives every operand, weights included, has the same number of le
 each of the batch's size or 1. So `vmap` over any arguments adds one axis and copies nothing.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -94,6 +95,13 @@ class Call:
         if self.wrt:
             text += f" with gradients of {', '.join(self.names[i] for i in self.wrt)}"
         return text
+
+    @property
+    def allows_tf32(self) -> bool:
+        """False for "highest", and for the dot algorithms that keep more bits than TF32 does."""
+        return not re.fullmatch(
+            r"highest|float32|F(32|64)_.*|.*_X\d", self.settings.precision or ""
+        )
 
     @property
     def names(self) -> tuple[str, ...]:

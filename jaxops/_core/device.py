@@ -58,10 +58,10 @@ class Device:
     def library(self) -> library.Library | None:
         return library.LIBRARIES.get(self.platform)
 
-    def has_matrix_units(self, dtype: Any) -> bool:
+    def has_matrix_units(self, dtype: Any, allows_tf32: bool) -> bool:
         """Whether our GPU kernels multiply that dtype with matrix instructions on this chip."""
         if self.architecture.startswith("sm_"):
-            return int(self.architecture[3:]) >= 80
+            return int(self.architecture[3:]) >= 80 and (allows_tf32 or dtype != jnp.float32)
         if self.architecture.startswith(("gfx11", "gfx120")):
             return dtype != jnp.float32
         return self.architecture.startswith(("gfx90a", "gfx942"))

@@ -15,6 +15,8 @@ from jaxops._core.device import Device
 from jaxops._core.op import Choice
 from jaxops._core.reference import Recipe
 
+NO_GPU_GAIN = "since XLA moves about as few bytes, and can fuse it with its neighbours"
+
 
 @dataclass(frozen=True)
 class Decision:
@@ -47,7 +49,7 @@ def choose(call: Call, operands: Sequence[Any], device: Device) -> Decision:
     measured = None if table is None else table._look_up(call, inputs, device)
     if measured in possible:
         return Decision(measured, "as was measured")
-    return _by_rule(call, inputs, device, answer) or _by_kernels(call, possible, answer, native)
+    return _by_rule(call, inputs, device) or _by_kernels(call, possible, answer, native)
 
 
 def candidates(call: Call, inputs: Sequence[Any], answer: kernels.Answer) -> list[Choice]:
@@ -57,8 +59,13 @@ def candidates(call: Call, inputs: Sequence[Any], answer: kernels.Answer) -> lis
 
 
 def recipe_for(choice: Choice, device: Device) -> Recipe:
-    """On a CPU, XLA widens f16 to multiply it, so rounding to f16 would only lose range."""
-    narrow = ("bfloat16",) if device.library is library.CPU else ("bfloat16", "float16")
+    """Smaller ops round their factors as the device's kernels do, and a CPU's do not.
+
+    On a CPU, XLA widens f16 to multiply it, so rounding to f16 would only lose range.
+    """
+    narrow: tuple[str, ...] = ("bfloat16", "float16")
+    if device.library is library.CPU:
+        narrow = () if choice == "parts" else ("bfloat16",)
     return Recipe(in_parts=choice == "parts", narrow=narrow)
 
 
@@ -78,12 +85,12 @@ def _decomposes(call: Call, operands: Sequence[Any]) -> bool:
     return parts is not None and parts.applies(**call.arguments(operands))
 
 
-def _by_rule(
-    call: Call, inputs: Sequence[Any], device: Device, answer: kernels.Answer
-) -> Decision | None:
+def _by_rule(call: Call, inputs: Sequence[Any], device: Device) -> Decision | None:
     assert device.library
+    if device.library.kind == "gpu" and not call.op.gpu_gain:
+        return Decision("plain", NO_GPU_GAIN)
     rules = [rule for rule in call.op.rules if rule.kind == device.library.kind]
-    facts = {"device": device, "dtype": inputs[0].dtype, "workspace": answer.workspace}
+    facts = {"device": device, "dtype": inputs[0].dtype, "allows_tf32": call.allows_tf32}
     facts["is_differentiated"] = bool(call.wrt)
     for rule in rules:
         if rule.when(**facts, **call.arguments(inputs)):
@@ -99,4 +106,5 @@ def _by_kernels(
     has_backward = kernels.name_of(replace(call, role="backward")) in native.kernels
     if call.wrt and not has_backward and "parts" in possible:
         return Decision("parts", "they have backward kernels")
-    return Decision(possible[0], answer.refusal or "no rule of thumb speaks against it")
+    gain = call.op.gpu_gain if native.kind == "gpu" else ""
+    return Decision(possible[0], answer.refusal or gain or "no rule of thumb speaks against it")

@@ -1,8 +1,8 @@
 """A call as a kernel sees it, and what the kernel says about that call."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -25,14 +25,17 @@ def name_of(call: Call) -> str:
     return f"{call.op.name}_backward" if call.role == "backward" else call.op.name
 
 
-def operand_dtypes(call: Call, operands: Sequence[Any], native: library.Library) -> list:
+def prepared(call: Call, native: library.Library, *operands: Any) -> list:
     """A GPU kernel takes the factors of its products in one dtype."""
-    if native.kind != "gpu":
-        return [x.dtype for x in operands]
-    choose = call.op.gpu_factor_dtype
-    dtype = choose(call.role, **call.arguments(operands)) if choose else operands[0].dtype
+
+    def factor(x: Any) -> Any:
+        if call.op.prepare_gpu_factor is None:
+            return x.astype(operands[0].dtype)
+        facts = {"is_nvidia": native.module.is_nvidia, "allows_tf32": call.allows_tf32}
+        return call.op.prepare_gpu_factor(x, **facts, **call.arguments(operands))
+
     pairs = zip_longest(call.names, operands)
-    return [dtype if name in call.op.gpu_factors else x.dtype for name, x in pairs]
+    return [factor(x) if name in call.op.gpu_factors else x for name, x in pairs]
 
 
 def attributes(call: Call, native: library.Library) -> dict[str, int | float | str]:
@@ -46,7 +49,7 @@ def attributes(call: Call, native: library.Library) -> dict[str, int | float | s
         results.append("workspace")
     given = {name: _attribute(value) for name, value in call.options}
     if native.kind == "gpu":
-        given["allow_tf32"] = int(_allows_tf32(call.settings.precision))
+        given["allow_tf32"] = int(call.allows_tf32)
     names = {"operands": ",".join(operands), "results": ",".join(results)}
     return {"version": library.VERSION, **names, **given}
 
@@ -57,17 +60,14 @@ def _attribute(option: Any) -> int | float | str:
     return option if isinstance(option, float) else int(option)
 
 
-def _allows_tf32(precision: str | None) -> bool:
-    """False for "highest", and for the dot algorithms that keep more bits than TF32 does."""
-    return not re.fullmatch(r"highest|float32|F(32|64)_.*|.*_X\d", precision or "")
-
-
 def ask(call: Call, operands: Sequence[Any], native: library.Library) -> Answer:
     """It needs no device. The library must have no `problem`."""
     if (kernel := name_of(call)) not in native.kernels:
         return Answer(f"there is no {native.title} kernel")
-    call, dtypes = replace(call, workspace=None), operand_dtypes(call, operands, native)
-    types = [jax.ShapeDtypeStruct(x.shape, t) for x, t in zip(operands, dtypes, strict=True)]
+    call = replace(call, workspace=None)
+    types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in operands]
+    if native.kind == "gpu" and call.op.gpu_factors:
+        types = jax.eval_shape(partial(prepared, call, native), *types)
     buffers = (
         [(x.dtype.name, list(map(typical, x.shape))) for x in group]
         for group in (types, call.results(types))

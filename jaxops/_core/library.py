@@ -6,16 +6,26 @@ import os
 import re
 import warnings
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import jax
+from jax.sharding import SingleDeviceSharding
 
-VERSION = "0.2.0"  # See `kVersion` in ffi/common/version.h.
+VERSION = "0.2.1"  # See `kVersion` in ffi/common/version.h.
 
 
 def target_name(kernel: str) -> str:
     return f"jaxops_{kernel}"
+
+
+_TOOLKITS = {
+    "CUDA": " With an NVIDIA driver of 580 or later, that fetches nvcc itself. With an older one, "
+    "first install CUDA Toolkit 12 and put its nvcc on the PATH.",
+    "HIP": " That needs ROCm's compiler.",
+}
+_SELF_TEST = target_name("self_test")
 
 
 def _jaxlib_ffi_version() -> tuple[int, ...]:
@@ -63,7 +73,7 @@ class Library:
     def _explain(self, cause: str) -> str:
         return (
             f"jaxops has no native {self.title} kernels: {cause}. To rebuild them, run "
-            f"`{self._command}` in the jaxops checkout."
+            f"`{self._command}` in the jaxops checkout.{_TOOLKITS.get(self.title, '')}"
         )
 
     def problem(self) -> str:
@@ -98,6 +108,7 @@ class GpuLibrary(Library):
         self._platform = platform
         if self.module:
             self._register(self.module.handlers(), xla_platform)
+            jax.ffi.register_ffi_target(_SELF_TEST, self.module.self_test(), platform=xla_platform)
 
     @functools.cached_property
     def _fault(self) -> str:
@@ -106,16 +117,35 @@ class GpuLibrary(Library):
             devices = jax.local_devices(backend=self._platform)
         except RuntimeError:  # The program is being lowered for another machine.
             return ""
-        for kind, device in {d.device_kind: d for d in reversed(devices)}.items():
-            if fault := self.module.check_device(device.local_hardware_id):
-                return (
-                    f"those built for {self.module.architectures} failed their self-test on "
-                    f"{kind} ({fault})"
-                )
+        # A new thread is outside the caller's trace, mesh and other contexts.
+        with ThreadPoolExecutor(1) as thread:
+            for kind, device in {d.device_kind: d for d in reversed(devices)}.items():
+                if fault := thread.submit(_self_test, device).result():
+                    return (
+                        f"those built for {self.module.architectures} failed their self-test on "
+                        f"{kind} ({fault})"
+                    )
         return ""
 
     def problem(self) -> str:
-        return super().problem() or (self._fault and self._explain(self._fault))
+        problem = super().problem() or (self._fault and self._explain(self._fault))
+        if self.module and problem and jax.process_count() > 1:
+            raise RuntimeError(
+                f"{problem} With plain JAX, this process would differ from its peers."
+            )
+        return problem
+
+
+def _self_test(device: Any) -> str:
+    """Runs it as any kernel is run, by XLA. Gives what is wrong, or nothing."""
+    call = jax.ffi.ffi_call(_SELF_TEST, jax.ShapeDtypeStruct((1,), "float32"))
+    try:
+        jax.jit(call, out_shardings=SingleDeviceSharding(device))().block_until_ready()
+    except jax.errors.JaxRuntimeError as error:
+        if fault := str(error).partition("jaxops self_test: ")[2]:
+            return fault.splitlines()[0]
+        raise  # Such as a lack of memory, which may pass.
+    return ""
 
 
 # Loaded on import, so that an exported program finds its targets without tracing an op. Problems

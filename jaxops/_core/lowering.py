@@ -65,8 +65,7 @@ def _with_gpu_buffers(
 ) -> list[Array]:
     """A GPU kernel casts nothing and allocates nothing."""
     workspace = kernels.ask(call, operands, native).workspace
-    pairs = zip(operands, kernels.operand_dtypes(call, operands, native), strict=True)
-    cast = [x.astype(dtype) for x, dtype in pairs]
+    cast = kernels.prepared(call, native, *operands)
     results = primitive.bind(*cast, call=replace(call, workspace=workspace))
     return results[:-1] if workspace else results
 

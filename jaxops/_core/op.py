@@ -15,6 +15,10 @@ def _always(**_: Any) -> bool:
     return True
 
 
+def _is_int8(int8: bool = False, **_: Any) -> bool:
+    return int8
+
+
 @dataclass(frozen=True)
 class Decomposition:
     """An op as smaller ops, each of which makes its own choice of kernel.
@@ -39,8 +43,7 @@ class Rule:
       kind: Of the devices that it is for.
       reason: For users. It completes "The default is plain JAX ...".
       when: Takes the inputs' types and the options by name, and also the `device`, the first
-        input's `dtype`, the floats of `workspace` that the kernel wants for each item, and whether
-        the call `is_differentiated`.
+        input's `dtype`, whether the call `is_differentiated`, and whether it `allows_tf32`.
     """
 
     kind: Literal["cpu", "gpu"]
@@ -59,11 +62,16 @@ class Op:
         come as f32, or as f64 if any is, and an array that was left out is `None`.
       samples: Example calls, by the tags that say what they are for.
       rules: The first that holds is followed. Where none does, the default is the kernel.
+      gpu_gain: Why its kernel wins on a GPU by design: it must move about half of plain JAX's bytes
+        or fewer. Without one, the default there is plain JAX. It completes "It is the kernel, ...".
       multiplies: Whether it has matrix products. The reference and the decomposition then also
         take `factor_dtype`, to which they round those products' operands.
       gpu_factors: The inputs that a GPU kernel takes in the first input's dtype.
-      gpu_factor_dtype: Chooses another dtype for those. It takes the role, "forward" or "backward",
-        and then the inputs' types and the options by name.
+      prepare_gpu_factor: Takes the place of that cast, for a kernel that needs more. It takes one
+        of those inputs; and by name whether the chip `is_nvidia`, whether the call `allows_tf32`,
+        the inputs' types and the options.
+      is_coded: Takes the inputs' types and the options by name. Whether the call rounds to 8 bits
+        on the way, so that two right results may differ by a whole code.
       splits: An axis of the output, and of some inputs, whose parts are independent. Devices may
         then share it out as they do the batch.
       make_valid: For an op whose kernels assume something of their operands' values. It takes
@@ -76,9 +84,11 @@ class Op:
     samples: Mapping[Tag, Sequence[Sample]]
     decomposition: Decomposition | None = None
     rules: Sequence[Rule] = ()
+    gpu_gain: str = ""
     multiplies: bool = False
     gpu_factors: tuple[str, ...] = ()
-    gpu_factor_dtype: Callable[..., Any] | None = None
+    prepare_gpu_factor: Callable[..., Any] | None = None
+    is_coded: Callable[..., bool] = _is_int8
     splits: str | None = None
     make_valid: Callable[..., Mapping[str, Any]] | None = None
 

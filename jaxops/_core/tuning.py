@@ -228,9 +228,7 @@ def _agrees(call: Call, types: Types, got: tuple, want: tuple) -> bool:
     limits = [TOLERANCE.get(x.dtype.name, 0) for x in types]
     if call.op.multiplies and Device.default().platform != "cpu":
         limits.append(TOLERANCE["float16"])  # TF32.
-    choose = call.op.gpu_factor_dtype
-    factors = choose("forward", **call.arguments(types)) if choose else types[0].dtype
-    is_coded = dict(call.options).get("int8") or FP8 in (factors, *(x.dtype for x in call.outputs))
+    is_coded = call.op.is_coded(**call.arguments(types)) or FP8 in (x.dtype for x in call.outputs)
     coarse = max(_COARSE_TOLERANCE, _SLACK * max(limits))
     errors = [list(map(relative_error, *pair)) for pair in zip(got, want, strict=True)]
     limit = coarse if is_coded else _SLACK * max(limits)

@@ -61,7 +61,8 @@ def _explain(op: Op, device: Device) -> Iterator[str]:
     yield f"{TITLES[alone.choice]} ({alone.reason})"
     if paired.choice != alone.choice:
         yield f"under a gradient, {TITLES[paired.choice]} ({paired.reason})"
-    for rule in op.rules if device.library and not resolve(None) else ():
+    has_rules = device.library and not resolve(None) and alone.reason != dispatch.NO_GPU_GAIN
+    for rule in op.rules if has_rules else ():
         if device.library and rule.kind == device.library.kind and rule.reason != alone.reason:
             yield f"but {TITLES[rule.choice]} {rule.reason}"
 

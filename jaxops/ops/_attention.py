@@ -51,6 +51,18 @@ def _attention_reference(
     return wide_einsum("hqk,khe->qhe", weights, v, factor_dtype) / jnp.where(total == 0, 1, total)
 
 
+def _has_few_scores(q: Any, k: Any, v: Any, **_: Any) -> bool:
+    """Plain JAX writes and reads each score in f32, and then its weight in the operands' dtype."""
+    queries, keys, size = q.shape[-3], k.shape[-3], q.dtype.itemsize
+    return queries * keys * (8 + 2 * size) < (queries + keys) * (q.shape[-1] + v.shape[-1]) * size
+
+
+def _is_better_stored(q: Any, k: Any, v: Any, is_differentiated: bool, **_: Any) -> bool:
+    head_bytes = max(q.shape[-1], v.shape[-1]) * q.dtype.itemsize
+    scores = math.prod(map(max, q.shape[:-3], k.shape[:-3])) * math.prod(q.shape[-3:-1])
+    return head_bytes > (256 if is_differentiated else 512) and scores * k.shape[-3] <= 2**28
+
+
 _attention = define_op(
     Op(
         "attention",
@@ -73,13 +85,20 @@ _attention = define_op(
         _attention_reference,
         samples.ATTENTION,
         rules=[
+            WITHOUT_MATRIX_UNITS,
             Rule(
                 "gpu",
-                "for up to 16 queries on 1,024 keys or more, where few warps would have work",
-                lambda q, k, **_: q.shape[-3] <= 16 and k.shape[-3] >= 1024,
+                "for so few queries or keys that the scores are fewer bytes than the operands",
+                _has_few_scores,
             ),
-            WITHOUT_MATRIX_UNITS,
+            Rule(
+                "gpu",
+                "for heads of over 512 bytes, or 256 under a gradient, since too few tokens then "
+                "share a reading of the others; unless there are over 2^28 scores",
+                _is_better_stored,
+            ),
         ],
+        gpu_gain="since it never stores the scores",
         multiplies=True,
         splits="h",
     )
@@ -162,7 +181,18 @@ _window_attention = define_op(
         partial(_in_windows, _each_by_reference),
         samples.WINDOW_ATTENTION,
         Decomposition(partial(_in_windows, _each_by_op)),
-        rules=[WITHOUT_MATRIX_UNITS],
+        rules=[
+            WITHOUT_MATRIX_UNITS,
+            Rule(
+                "gpu",
+                "under a gradient, or for heads of over 512 bytes, where `attention` decides",
+                lambda qkv, is_differentiated, **_: (
+                    is_differentiated or qkv.shape[-1] * qkv.dtype.itemsize > 512
+                ),
+                "parts",
+            ),
+        ],
+        gpu_gain="since it stores neither the scores nor copies of the windows",
         multiplies=True,
         gpu_factors=("pad",),
     )

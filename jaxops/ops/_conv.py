@@ -46,6 +46,16 @@ def _output_size(h: int, w: int, sizes: Mapping[str, int], o: Mapping[str, int])
     }
 
 
+def _is_one_accelerator() -> bool:
+    """Elsewhere a grouped convolution's gradients go tap by tap, or XLA would gather the batch."""
+    return jax.device_count() == 1 and jax.default_backend() != "cpu"
+
+
+def _would_go_by_taps(x: Any, kernel: Any, groups: int, is_differentiated: bool, **_: Any) -> bool:
+    is_depthwise = groups == x.shape[-1] == kernel.shape[-1]
+    return is_depthwise and is_differentiated and not _is_one_accelerator()
+
+
 def _convolve(x: Array, kernel: Array, groups: int, o: Mapping[str, int]) -> Array:
     margins = [(o["top"], o["bottom"]), (o["left"], o["right"])]
     sy, sx = o["stride_y"], o["stride_x"]
@@ -76,9 +86,8 @@ def _convolve(x: Array, kernel: Array, groups: int, o: Mapping[str, int]) -> Arr
 
     if x.size == 0 or kernel.size == 0:  # XLA refuses some empty convolutions.
         return by_taps(x, kernel)
-    if groups == 1:
+    if groups == 1 or _is_one_accelerator():
         return direct(x, kernel)
-    # XLA gathers a sharded batch for the gradients of a grouped convolution.
     grouped = jax.custom_jvp(direct)
     grouped.defjvp(lambda xs, tangents: (direct(*xs), jax.jvp(by_taps, xs, tangents)[1]))
     return grouped(x, kernel)
@@ -195,10 +204,12 @@ _conv2d = define_op(
         rules=[
             Rule(
                 "gpu",
-                "unless it is depthwise, since the vendor's library is tuned for the others",
-                lambda x, kernel, groups, **_: not groups == x.shape[-1] == kernel.shape[-1],
+                "for every other call, since the vendor's library is tuned for it",
+                lambda **call: not _would_go_by_taps(**call),
             )
         ],
+        gpu_gain="for a depthwise gradient where there are several devices, since plain JAX then "
+        "reads the map once for each tap to keep a batch sharded",
         multiplies=True,
         gpu_factors=("kernel",),
     )
@@ -246,7 +257,6 @@ _patch_embed = define_op(
         partial(_embed_patches, _by_reference),
         samples.PATCH_EMBED,
         Decomposition(partial(_embed_patches, _by_op)),
-        rules=[Rule("gpu", "always, since the vendor's library is tuned for dense convolutions")],
         multiplies=True,
         gpu_factors=("kernel",),
     )

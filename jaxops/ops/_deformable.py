@@ -136,6 +136,7 @@ _deformable_attention = define_op(
         ),
         sample_pyramid,
         samples.DEFORMABLE,
+        gpu_gain="since it stores none of the four corners of each point",
         splits="q",
     )
 )

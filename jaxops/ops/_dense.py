@@ -14,7 +14,7 @@ from jaxops._core.op import Op, Rule
 from jaxops._core.selection import Implementation
 from jaxops._core.signature import Signature
 from jaxops.ops import _int8
-from jaxops.ops._math import Activation, activate, activation_code, normalize, plus
+from jaxops.ops._math import ACTIVATIONS, Activation, activate, activation_code, normalize, plus
 from jaxops.ops._products import WITHOUT_MATRIX_UNITS, multiply
 from jaxops.ops._samples import dense as samples
 
@@ -76,6 +76,24 @@ def _is_bare_and_thin(x: Any, weight: Any, is_differentiated: bool, **others: An
     return tall or short
 
 
+def _fuses_too_little(weight: Any, activation: int, **others: Any) -> bool:
+    """Counts a row's elements. The vendor's product takes a bias, ReLU and a residual itself."""
+    inputs, outputs = weight.shape[-2:]
+    needed = inputs + outputs * (1 + ("residual" in others))
+    is_smooth = list(ACTIVATIONS)[activation] in ("gelu", "silu")
+    return 2 * inputs * ("norm_scale" in others) + 2 * outputs * is_smooth < needed
+
+
+def _has_wide_rows(weight1: Any, weight2: Any, dtype: Any, **_: Any) -> bool:
+    widest, hidden = max(weight1.shape[-2], weight2.shape[-1]), weight1.shape[-1]
+    return widest > min(hidden, 64 if dtype == "float32" else 96)
+
+
+_UNDER_A_GRADIENT = Rule(
+    "gpu",
+    "under a gradient, for which the backward kernel stores as much as plain JAX does",
+    lambda is_differentiated, **_: is_differentiated,
+)
 _FUSED = {"norm_scale": "k", "norm_bias": "k", "residual": "*#b n"}
 
 _linear = define_op(
@@ -97,13 +115,20 @@ _linear = define_op(
                 "to 2^18, or one row by a larger one",
                 _is_bare_and_thin,
             ),
+            WITHOUT_MATRIX_UNITS,
+            _UNDER_A_GRADIENT,
             Rule(
                 "gpu",
                 "beyond 2^16 weights, where the vendor's tuned product outweighs any fusion",
                 lambda weight, **_: math.prod(weight.shape[-2:]) > 2**16,
             ),
-            WITHOUT_MATRIX_UNITS,
+            Rule(
+                "gpu",
+                "where the passes of a norm and of GELU or SiLU would not double the bytes moved",
+                _fuses_too_little,
+            ),
         ],
+        gpu_gain="since it spares the passes of the norm and the activation",
         multiplies=True,
         gpu_factors=("weight",),
     )
@@ -121,13 +146,16 @@ _mlp = define_op(
         _mlp_reference,
         samples.MLP,
         rules=[
+            WITHOUT_MATRIX_UNITS,
+            _UNDER_A_GRADIENT,
             Rule(
                 "gpu",
-                "where the kernel too would have to store the hidden layer",
-                lambda workspace, **_: workspace > 0,
+                "beyond 96 inputs or outputs (64 in f32), where too few rows share a reading of "
+                "the weights, or with fewer hidden channels than either",
+                _has_wide_rows,
             ),
-            WITHOUT_MATRIX_UNITS,
         ],
+        gpu_gain="since it never stores the hidden layer",
         multiplies=True,
         gpu_factors=("weight1", "weight2"),
     )

@@ -1,6 +1,7 @@
 """Deformable attention with its projections and softmax fused in."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, TypeAlias
 
 import jax.numpy as jnp
@@ -11,7 +12,7 @@ from jaxtyping import Array, Float
 from jaxops._core import options
 from jaxops._core.apply import define_op
 from jaxops._core.broadcast import added, broadcast_to, scaled, widened
-from jaxops._core.op import Decomposition, Op
+from jaxops._core.op import Decomposition, Op, Rule
 from jaxops._core.selection import Implementation
 from jaxops._core.signature import Signature, as_array
 from jaxops.ops._deformable import (
@@ -28,7 +29,7 @@ from jaxops.ops._deformable import (
 from jaxops.ops._dense import linear
 from jaxops.ops._math import plus
 from jaxops.ops._norm import softmax
-from jaxops.ops._products import multiply, wide_einsum
+from jaxops.ops._products import WITHOUT_MATRIX_UNITS, multiply, wide_einsum
 from jaxops.ops._samples.deformable import FUSED
 
 Projection: TypeAlias = tuple[Float[Array, "k n"], Float[Array, "n"] | None]
@@ -116,10 +117,28 @@ def _sizes(sizes: Mapping[str, int], rows: Sizes, columns: Sizes, points: Sizes,
     return {"n": sizes.get("n", channels)}
 
 
+def _project(query: Array, weight: Array, bias: Array | None, factor_dtype: Any) -> Array:
+    """With the factors that the kernel has, or a gradient would sample at other locations.
+
+    A GPU's kernel rounds the weight to the queries' dtype, and a CPU's does not.
+    """
+    wide = widened(query)
+
+    def rounded() -> Array:
+        return plus(wide_einsum("...c,co->...o", wide, widened(weight), query.dtype), bias)
+
+    if query.dtype == wide.dtype:
+        return linear(query, weight, bias)
+    if factor_dtype == query.dtype:
+        return rounded()
+    # A gradient that is traced where there is only a CPU may yet be lowered for a GPU.
+    return lax.platform_dependent(cpu=lambda: linear(wide, weight, bias), default=rounded)
+
+
 def _in_parts(query: Array, value: Array, reference_points: Array, **o: Any) -> Array:
-    wide, (heads, width) = widened(query), value.shape[-2:]
-    offsets = linear(wide, o["offset_weight"], o["offset_bias"])
-    logits = linear(wide, o["logit_weight"], o["logit_bias"])
+    heads, width = value.shape[-2:]
+    offsets = _project(query, o["offset_weight"], o["offset_bias"], o["factor_dtype"])
+    logits = _project(query, o["logit_weight"], o["logit_bias"], o["factor_dtype"])
     samples = deformable_attention(
         value,
         tuple(zip(o["rows"], o["columns"], strict=True)),
@@ -155,6 +174,16 @@ _fused = define_op(
         _reference,
         FUSED,
         Decomposition(_in_parts),
+        rules=[
+            replace(WITHOUT_MATRIX_UNITS, choice="parts"),
+            Rule(
+                "gpu",
+                "under a gradient, for which it has no backward kernel",
+                lambda is_differentiated, **_: is_differentiated,
+                "parts",
+            ),
+        ],
+        gpu_gain="since it stores no corners, locations or weights",
         multiplies=True,
         gpu_factors=("offset_weight", "logit_weight", "output_weight"),
         splits="q",

@@ -57,8 +57,7 @@ def _upsample_add_reference(lateral: Array, coarse: Array) -> Array:
 
 
 # These run at the speed of a copy either way.
-_REASON = "always, since XLA can fuse it into its neighbours"
-_FUSIBLE = [Rule("cpu", _REASON), Rule("gpu", _REASON)]
+_FUSIBLE = [Rule("cpu", "always, since XLA can fuse it into its neighbours")]
 
 _add = define_op(
     Op(

@@ -17,7 +17,7 @@ from jaxops._core.op import Op
 from jaxops._core.selection import Implementation
 from jaxops._core.signature import Signature
 from jaxops.ops._math import computed_once
-from jaxops.ops._products import multiply, wide_einsum
+from jaxops.ops._products import WITHOUT_MATRIX_UNITS, multiply, wide_einsum
 from jaxops.ops._samples import neighborhood as samples
 
 Border: TypeAlias = Literal["shift", "zero"]
@@ -126,12 +126,16 @@ def _sizes(sizes: Mapping[str, int], kernel_size: int, shift: bool) -> dict[str,
 _MAPS = {"q": "*b Y X h d", "k": "*b y x h d", "v": "*b y x h e"}
 _signature = partial(Signature, same_dtype=tuple(_MAPS), derive=_sizes)
 
+_GPU_GAIN = "since it gathers no copy of each neighbourhood's keys and values"
+
 _upsample = define_op(
     Op(
         "neighborhood_upsample",
         _signature(_MAPS, "*b Y X h e"),
         _upsample_reference,
         samples.UPSAMPLE,
+        rules=[WITHOUT_MATRIX_UNITS],
+        gpu_gain=_GPU_GAIN,
         multiplies=True,
     )
 )
@@ -142,6 +146,8 @@ _sample = define_op(
         _signature(_MAPS | {"uv": "*b n 2"}, "*b n h e"),
         _sample_reference,
         samples.SAMPLE,
+        rules=[WITHOUT_MATRIX_UNITS],
+        gpu_gain=_GPU_GAIN,
         multiplies=True,
         splits="n",
     )

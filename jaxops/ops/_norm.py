@@ -5,7 +5,7 @@ from jaxtyping import Array, Float
 
 from jaxops._core import options
 from jaxops._core.apply import define_op
-from jaxops._core.op import Op, Rule
+from jaxops._core.op import Op
 from jaxops._core.selection import Implementation
 from jaxops._core.signature import Signature
 from jaxops.ops._math import ACTIVATIONS, normalize
@@ -22,13 +22,6 @@ _layer_norm = define_op(
         Signature({"x": "*b c", "scale": "c", "bias": "c"}, "*b c"),
         _layer_norm_reference,
         samples.LAYER_NORM,
-        rules=[
-            Rule(
-                "gpu",
-                "for rows of over 2^16 elements, as in a group norm, since one block sums a row",
-                lambda x, **_: x.shape[-1] > 2**16,
-            )
-        ],
     )
 )
 

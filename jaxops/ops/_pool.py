@@ -1,7 +1,6 @@
 """Adaptive average pooling."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +8,7 @@ from jaxtyping import Array, Float
 
 from jaxops._core import options
 from jaxops._core.apply import define_op
-from jaxops._core.op import Op, Rule
+from jaxops._core.op import Op
 from jaxops._core.selection import Implementation
 from jaxops._core.signature import Signature
 from jaxops.ops._math import map_sizes
@@ -41,24 +40,12 @@ def _sizes(sizes: Mapping[str, int], rows: int, columns: int, planar: bool) -> d
     return {"y": rows, "x": columns, "o": c}
 
 
-def _has_large_bins(x: Any, rows: int, columns: int, planar: bool, **_: Any) -> bool:
-    h, w = x.shape[-2:] if planar else x.shape[-3:-1]
-    return h * w > 1024 * rows * columns
-
-
 _adaptive_avg_pool = define_op(
     Op(
         "adaptive_avg_pool",
         Signature({"x": "*b h w c"}, "*b y x o", derive=_sizes),
         _reference,
         samples.POOL,
-        rules=[
-            Rule(
-                "gpu",
-                "for bins of over 1,024 pixels, each of which one thread sums",
-                _has_large_bins,
-            )
-        ],
     )
 )
 

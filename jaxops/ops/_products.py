@@ -13,8 +13,8 @@ from jaxops._core.op import Rule
 
 WITHOUT_MATRIX_UNITS = Rule(
     "gpu",
-    "on a chip whose matrix instructions the kernel cannot use",
-    lambda device, dtype, **_: not device.has_matrix_units(dtype),
+    "where the chip has no matrix instruction for the kernel's products",
+    lambda device, dtype, allows_tf32, **_: not device.has_matrix_units(dtype, allows_tf32),
 )
 
 Product: TypeAlias = Callable[[Array, Array], Array]

@@ -1,4 +1,4 @@
-"""Makes docs/kernels.md from the ops' records."""
+"""Makes docs/kernels.md, and the table of defaults in docs/gpu.md, from the ops' records."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -18,22 +18,21 @@ the choices on your own device.
 
 A gradient comes from the op's own backward kernel, from the smaller ops that it can be made of, or
 from plain JAX. A call that the backward kernel does not take, such as a fused convolution or
-[a very wide window layer](windows.md#gradients), uses the next of these.
+[a very wide window layer](windows.md#gradients), uses the next of these. On a GPU,
+`window_block` has no backward kernel.
 
 The last two columns count the calls that the tests compare with an oracle, and those that
 `jaxops verify` compares with the reference. Each is made in every dtype. FP8 results have tests of
 their own, which compare codes.
 """
-RULES = """
-## Rules of thumb on a {device}
+CPU_RULES = """
+## Rules of thumb on a CPU
 
 The default is the kernel, unless a row here applies or the kernel does not take the call.
-{basis}
+These rules come from the [benchmarks](benchmarks.md#the-table) of one processor.
+[A GPU has its own](gpu.md#the-default).
 """
-BASES = {
-    "cpu": "These rules come from the [benchmarks](benchmarks.md#the-table) of one processor.",
-    "gpu": "These rules follow from the kernels' design, and not from timings.",
-}
+GPU_HEADER = "Ops", "The default", "Exceptions"
 
 
 def _capitalized(text):
@@ -62,19 +61,35 @@ def _ops():
         yield f"`{name}`", kernel, parts, _gradient(op), *counts
 
 
-def _rules(kind):
+def _cpu_rules():
     names = defaultdict(list)
     for name, op in registered_ops().items():
         for rule in op.rules:
-            if rule.kind == kind:
+            if rule.kind == "cpu":
                 names[TITLES[rule.choice], rule.reason].append(f"`{name}`")
     return [(", ".join(ops), *map(_capitalized, words)) for words, ops in names.items()]
 
 
+def gpu_table():
+    """That of docs/gpu.md."""
+    names = defaultdict(list)
+    for name, op in registered_ops().items():
+        rules = [rule for rule in op.rules if rule.kind == "gpu" and op.gpu_gain]
+        exceptions = (f"{_capitalized(TITLES[rule.choice])} {rule.reason}." for rule in rules)
+        default = (
+            f"The kernel, {op.gpu_gain}" if op.gpu_gain else f"Plain JAX, {dispatch.NO_GPU_GAIN}"
+        )
+        names[f"{default}.", " ".join(exceptions) or "None"].append(f"`{name}`")
+    return _table(GPU_HEADER, [(", ".join(ops), *words) for words, ops in names.items()])
+
+
+def with_gpu_table(text):
+    first = f"| {' | '.join(GPU_HEADER)} |"
+    before, _, rest = text.partition(first)
+    return before + gpu_table() + rest[rest.index("\n\n") :]
+
+
 def page():
     header = "Op", "Has a kernel", "Has smaller ops", "Gradient", "Tested", "Verified"
-    parts = [INTRODUCTION, _table(header, _ops())]
-    for kind, basis in BASES.items():
-        parts.append(RULES.format(device=kind.upper(), basis=basis))
-        parts.append(_table(("Ops", "The default", "When, and why"), _rules(kind)))
-    return "\n".join([*parts, ""])
+    rules = _table(("Ops", "The default", "When, and why"), _cpu_rules())
+    return "\n".join([INTRODUCTION, _table(header, _ops()), CPU_RULES, rules, ""])

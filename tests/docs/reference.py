@@ -9,6 +9,7 @@ from tests.docs import kernels
 from tests.support import ROOT
 
 PAGE, KERNELS_PAGE = ROOT / "docs/api.md", ROOT / "docs/kernels.md"
+GPU_PAGE = PAGE.with_name("gpu.md")
 MODULES = (jaxops.ops, jaxops.nn, jaxops.models, jaxops.media, jaxops)
 # The classes whose fields are public.
 RECORDS = {"Prompt", "Segmentation", "Sam2Features", "Sam2Masks", "SwinOutput", "Dinov2Output"}
@@ -75,3 +76,4 @@ def page():
 if __name__ == "__main__":
     PAGE.write_text(page())
     KERNELS_PAGE.write_text(kernels.page())
+    GPU_PAGE.write_text(kernels.with_gpu_table(GPU_PAGE.read_text()))

@@ -27,6 +27,7 @@ def test_the_public_names_and_signatures_are_pinned():
 
 def test_the_tables_of_kernels_are_current():
     assert kernels.page().splitlines() == reference.KERNELS_PAGE.read_text().splitlines()
+    assert kernels.gpu_table() in reference.GPU_PAGE.read_text()
 
 
 def test_links_lead_somewhere():

@@ -20,11 +20,14 @@ CHIPS = {
     "gfx1201": ["-DJAXOPS_WMMA12", "-DJAXOPS_E4M3"],
     "plain": [],  # No matrix instructions.
 }
+COUNTING = "sm_90"  # This one counts accesses to memory, and has no sanitizer. See counters.cc.
 COMMON = ["-std=c++17", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing"]
 COMMON += ["-DJAXOPS_WITH_TEST_KERNELS"]
 SHARED = {Path(nanobind.source_dir(), "nb_combined.cpp"): ["-O0"], "ffi/common/call.cc": ["-O1"]}
 STRICT = ["-Wall", "-Wextra", "-Wshadow", "-Werror"]
 SANITIZE = ["-fsanitize=address,alignment,bounds", "-fno-sanitize-recover=all"]
+COUNT = ["-DJAXOPS_COUNTING", *CHIPS["sm_89"], "-fsanitize=thread", "-fno-threadsafe-statics"]
+COUNT += ["--param=tsan-instrument-func-entry-exit=0", "-Wno-class-memaccess"]
 HEADERS = [
     f"-isystem{folder}"
     for folder in (
@@ -72,7 +75,8 @@ def link(command, objects):
 
 def compile_kernels(source, chip, root=ROOT):
     vendor = '-DJAXOPS_VENDOR_HEADER="tests/emulator/vendor.h"'
-    return compile_object(source, ["-O1", "-g1", *STRICT, *SANITIZE, vendor, *CHIPS[chip]], root)
+    flags = COUNT if chip == COUNTING else ["-g1", *SANITIZE, *CHIPS[chip]]
+    return compile_object(source, ["-O1", *STRICT, vendor, *flags], root)
 
 
 def build(chip, replacements=None):
@@ -85,6 +89,8 @@ def build(chip, replacements=None):
         # Its copies must be calls, which the sanitizer checks.
         "tests/emulator/machine.cc": ["-O2", "-fno-builtin", *STRICT],
     }
+    if chip == COUNTING:
+        host["tests/emulator/counters.cc"] = ["-O2", "-DJAXOPS_COUNTING", *STRICT]
     sources = {str(path.relative_to(ROOT)) for path in ROOT.glob("ffi/**/*.cu")}
     sources.add("tests/kernels/gpu.cu")
     replacements = replacements or {}
@@ -93,7 +99,7 @@ def build(chip, replacements=None):
         rest = pool.map(compile_object, host, host.values())
         # The linker keeps the first copy of an inline function.
         objects = [*replacements.values(), *kernels, *rest]
-    return link(["g++", "-shared", *SANITIZE], objects)
+    return link(["g++", "-shared", *([] if chip == COUNTING else SANITIZE)], objects)
 
 
 def environment(module):

@@ -22,10 +22,12 @@ def install(path):
     unwrap = ctypes.PYFUNCTYPE(pointer, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
-    wrapped = {
-        name: jax.ffi.pycapsule(emulate(unwrap(handler, None)))
-        for name, handler in module.handlers().items()
-    }
-    module.handlers = lambda: wrapped
+
+    def wrap(handler):
+        return jax.ffi.pycapsule(emulate(unwrap(handler, None)))
+
+    handlers = {name: wrap(handler) for name, handler in module.handlers().items()}
+    self_test = wrap(module.self_test())
+    module.handlers, module.self_test = lambda: handlers, lambda: self_test
     library.LIBRARIES["cpu"] = library.GpuLibrary("emulated GPU", spec.name, "cpu", "cpu")
     return module

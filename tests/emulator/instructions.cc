@@ -27,8 +27,7 @@ float element(Type type, const uint32_t* words, int i) {
   const uint32_t bits = words[i * size / 32] >> (i * size % 32);
   if (type == Type::kF16) return _cvtsh_ss(bits & 0xffff);
   if (type == Type::kBF16) return as_float(bits << 16);
-  if (type == Type::kTF32) return as_float(bits & 0xffffe000);
-  if (type == Type::kF32) return as_float(bits);
+  if (size == 32) return as_float(bits);
   const int exponent = bits >> 3 & 15, mantissa = bits & 7;
   if (exponent == 15 && mantissa == 7) return NAN;
   const float value = exponent ? std::ldexp(8.0f + mantissa, exponent - 10) : mantissa / 512.0f;
@@ -36,7 +35,7 @@ float element(Type type, const uint32_t* words, int i) {
 }
 
 struct Factors {
-  float a[16][32] = {}, b[32][16] = {};
+  float a[16][16] = {}, b[16][16] = {};
   int depth;
 
   float result(int row, int column) const {
@@ -46,13 +45,16 @@ struct Factors {
   }
 };
 
-// m16n8k8 for TF32, m16n8k16 for f16 and bf16, and m16n8k32 for e4m3.
-void mma(void* const* operands, Type type) {
+// m16n8k8 for TF32, and m16n8k16 for f16 and bf16.
+Error mma(void* const* operands, Type type) {
   const int packed = 32 / bits_in(type);
   Factors f;
   f.depth = 8 * packed;
   for (int lane = 0; lane < 32; ++lane) {
     const Product& p = of<Product>(operands, lane);
+    if (type == Type::kTF32 && (p.a[0] | p.a[1] | p.a[2] | p.a[3] | p.b[0] | p.b[1]) & 0x1fff) {
+      return "a TF32 factor was not rounded";  // A chip would cut those bits off.
+    }
     const int group = lane >> 2, first = lane % 4 * packed;
     for (int i = 0; i < 4 * packed; ++i) {
       const int word = i / packed;
@@ -67,6 +69,7 @@ void mma(void* const* operands, Type type) {
           f.result((lane >> 2) + 8 * (i >> 1), lane % 4 * 2 + (i & 1));
     }
   }
+  return nullptr;
 }
 
 // 16x16x4 for f32, and 16x16x16 for the rest.
@@ -102,13 +105,15 @@ Error amd(void* const* operands, int lanes, Family family, Type type) {
 uint32_t nearest_e4m3(float x) {
   if (x != x) return 0x7f;
   if (std::fabs(x) > 448) fault("the vendors' FP8 conversions differ beyond 448");
-  auto value = [](uint32_t code) { return element(Type::kE4M3, &code, 0); };
+  const auto value = value_of_e4m3;
   uint32_t code = 0;
   for (uint32_t bit = 64; bit > 0; bit /= 2) code += bit * (value(code + bit) <= std::fabs(x));
   const float middle = (value(code) + value(code + 1)) / 2;
   code += std::fabs(x) > middle || (std::fabs(x) == middle && code % 2);
   return code | std::signbit(x) << 7;
 }
+
+float value_of_e4m3(uint32_t code) { return element(Type::kE4M3, &code, 0); }
 
 Error shuffle(void* const* operands, int lanes) {
   for (int lane = 0; lane < lanes; ++lane) {
@@ -146,8 +151,7 @@ Error ldmatrix(void* const* operands, int lanes) {
 Error multiply(void* const* operands, int lanes) {
   const Product& first = of<Product>(operands, 0);
   if (first.family != Family::kMma) return amd(operands, lanes, first.family, first.type);
-  mma(operands, first.type);
-  return nullptr;
+  return mma(operands, first.type);
 }
 
 }  // namespace emulator

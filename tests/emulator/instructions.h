@@ -12,6 +12,7 @@ struct Shuffle {
   float result;
 };
 uint32_t nearest_e4m3(float x);
+float value_of_e4m3(uint32_t code);
 
 Error shuffle(void* const* operands, int lanes);
 

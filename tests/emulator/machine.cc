@@ -37,6 +37,7 @@ namespace emulator {
 Running running;
 std::recursive_mutex device;
 bool reversed = false;
+Observer* observer = nullptr;
 
 namespace {
 
@@ -127,6 +128,7 @@ Error run_warp(int first, int lanes) {
       if (fibers[first + lane].stop != stop) return "the lanes of a warp wait at different places";
       operands[lane] = fibers[first + lane].operands;
     }
+    if (observer) observer->on_stop(first, stop.instruction);
     if (!stop.instruction) return nullptr;
     if (const Error error = stop.instruction(operands, lanes)) return error;
   }
@@ -156,7 +158,8 @@ Error run_block(const Launch& launch) {
 }  // namespace
 
 Error run(const Launch& launch, const std::function<void()>& kernel) {
-  if (launch.blocks < 1 || launch.blocks > kMostBlocks) return "the grid is empty or too large";
+  if (launch.blocks < 1 || launch.blocks > launch.most_blocks)
+    return "the grid is empty or too large";
   if (launch.threads < 1 || launch.threads > std::min(launch.most_threads, kMostThreads)) {
     return "the block is empty or too large";
   }
@@ -166,14 +169,17 @@ Error run(const Launch& launch, const std::function<void()>& kernel) {
   body = &kernel;
   raised = nullptr;
   running.threads = launch.threads;
+  if (observer) observer->on_launch(launch);
   for (int i = 0; i < launch.blocks; ++i) {
     running.block = nth(i, launch.blocks);
+    if (observer && !observer->runs_block(running.block)) continue;
     if (const Error error = run_block(launch)) {
       // The abandoned frames' guard zones would be mistaken for the next kernel's.
       for (Fiber& fiber : fibers) fiber.stack.reset();
       return error;
     }
   }
+  if (observer) observer->on_end();
   return nullptr;
 }
 

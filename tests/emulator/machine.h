@@ -8,6 +8,8 @@
 #include <cstdint>
 #include <functional>
 #include <mutex>
+#include <string_view>
+#include <vector>
 
 namespace emulator {
 
@@ -15,10 +17,9 @@ using Error = const char*;  // Null for success.
 
 struct Launch {
   int blocks, threads, shared_bytes;
-  int warp_size, most_threads;  // The chip's, and the kernel's launch bound.
+  int warp_size, most_blocks, most_threads;  // The last is the kernel's launch bound.
+  const char* mangled_name;
 };
-
-constexpr int kMostBlocks = 509;  // Few, so that tests of a modest size take several launches.
 
 struct Running {
   int thread, threads, block;
@@ -38,6 +39,17 @@ void barrier(const char* file, int line);
 // Waits for the whole warp, and then has `instruction` called once with every lane's `operands`.
 using Instruction = Error (*)(void* const* operands, int lanes);
 void together(Instruction instruction, void* operands);
+
+// Watches the machine, and may have it skip blocks. Results then mean nothing.
+struct Observer {
+  virtual void on_call(const std::vector<std::string_view>& buffers) = 0;
+  virtual void on_launch(const Launch& launch) = 0;
+  virtual bool runs_block(int block) = 0;
+  // Each lane of a warp has come to `instruction`, or if that is null to a barrier or its end.
+  virtual void on_stop(int first_thread, Instruction instruction) = 0;
+  virtual void on_end() = 0;  // Of the launch.
+};
+extern Observer* observer;
 
 // Until it has been waited for, a copy's target holds NaN.
 void start_copy(void* to, const void* sixteen_bytes);

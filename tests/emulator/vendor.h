@@ -6,12 +6,19 @@
 
 #include <cstdlib>
 #include <cstring>
+#include <typeinfo>
 
+#include "tests/emulator/counters.h"
 #include "tests/emulator/instructions.h"
 
 #define JAXOPS_GPU(name) emulator::runtime::name
 #define JAXOPS_DEVICE inline
+#define JAXOPS_GLOBAL
+#ifdef JAXOPS_COUNTING  // An access is known by its place in the code, so each needs its own.
+#define JAXOPS_KERNEL(threads, blocks) __attribute__((flatten))
+#else
 #define JAXOPS_KERNEL(threads, blocks)
+#endif
 #define JAXOPS_PARAMETER const
 #define JAXOPS_UNROLL(count)
 
@@ -23,24 +30,42 @@ constexpr int kWarpSize = 64;
 constexpr int kWarpSize = 32;
 #endif
 
-constexpr int kProcessors = 4;
+#ifdef JAXOPS_COUNTING
+constexpr int kProcessors = 132, kMostBlocks = INT32_MAX;
+#else  // Few, so that tests of a modest size fill the chip, and take several launches.
+constexpr int kProcessors = 4, kMostBlocks = 509;
+#endif
 
 using Error_t = Error;
 using Stream_t = void*;
 constexpr Error Success = nullptr;
 constexpr int MemcpyDeviceToHost = 0, StreamNonBlocking = 0;
+enum StreamCaptureStatus { StreamCaptureStatusNone, StreamCaptureStatusActive };
+enum StreamCaptureMode { StreamCaptureModeGlobal, StreamCaptureModeRelaxed };
+inline thread_local StreamCaptureMode capture_mode = StreamCaptureModeGlobal;
 
 inline const char* GetErrorString(Error error) { return error; }
 inline Error GetDevice(int* ordinal) { return *ordinal = 0, Success; }
-inline Error SetDevice(int ordinal) { return ordinal == 0 ? Success : "there is no such device"; }
 inline Error DeviceGetAttribute(int* value, int attribute, int) {
   return *value = attribute == 0 ? kWarpSize : kProcessors, Success;
 }
 inline Error StreamCreateWithFlags(Stream_t* stream, int) { return *stream = nullptr, Success; }
-inline Error StreamSynchronize(Stream_t) { return Success; }
+// XLA's stream, which is the one that is not null, is always being recorded.
+inline Error StreamIsCapturing(Stream_t stream, StreamCaptureStatus* status) {
+  return *status = stream ? StreamCaptureStatusActive : StreamCaptureStatusNone, Success;
+}
+inline Error ThreadExchangeStreamCaptureMode(StreamCaptureMode* mode) {
+  return std::swap(*mode, capture_mode), Success;
+}
+inline Error StreamSynchronize(Stream_t stream) {
+  const bool is_allowed = !stream && capture_mode == StreamCaptureModeRelaxed;
+  return is_allowed ? Success : "this wait is not allowed while a stream is being recorded";
+}
 inline Error StreamDestroy(Stream_t) { return Success; }
-inline Error Malloc(void** memory, size_t bytes) { return *memory = std::malloc(bytes), Success; }
-inline Error Free(void* memory) { return std::free(memory), Success; }
+template <class T>
+Error GetSymbolAddress(void** address, T& symbol) {
+  return *address = &symbol, Success;
+}
 inline Error MemsetAsync(void* to, int value, size_t bytes, Stream_t) {
   return std::memset(to, value, bytes), Success;
 }
@@ -59,14 +84,14 @@ constexpr bool kIsNvidia = true;
 constexpr bool kIsNvidia = false;
 #endif
 constexpr int kWarpSizeAttribute = 0, kProcessorCountAttribute = 1;
-constexpr Index kMostBlocks = emulator::kMostBlocks;
+constexpr Index kMostBlocks = emulator::runtime::kMostBlocks;
 
 template <class Kernel>
 emulator::Error launch_kernel(void (*entry)(Kernel, Index), void** arguments, int blocks,
                               int threads, int shared_bytes, void*) {
-  return emulator::run({blocks, threads, shared_bytes, kWarp, Kernel::kThreads}, [&] {
-    entry(*static_cast<Kernel*>(arguments[0]), *static_cast<Index*>(arguments[1]));
-  });
+  return emulator::run(
+      {blocks, threads, shared_bytes, kWarp, kMostBlocks, Kernel::kThreads, typeid(Kernel).name()},
+      [&] { entry(*static_cast<Kernel*>(arguments[0]), *static_cast<Index*>(arguments[1])); });
 }
 
 template <class Kernel>
@@ -109,22 +134,27 @@ inline void require_aligned(const void* address) {
 template <int N, int kAlignment>
 struct alignas(kAlignment) Words {
   uint32_t words[N];
+#ifdef JAXOPS_COUNTING  // The host's compiler would take these accesses apart.
+  Words() = default;
+  Words(const Words& other) { emulator::move(this, &other, sizeof words); }
+  void operator=(const Words& other) { emulator::move(this, &other, sizeof words); }
+#endif
 };
 
 inline void store_global(void* to, const uint32_t* words) {
   require_aligned(to);
-  std::memcpy(to, words, 16);
+  emulator::move(to, words, 16);
 }
 
 inline void copy_async(void* to, const void* from, bool reads) {
-  static constexpr Words<4, 16> kZeros{};
-  if (!reads) from = &kZeros;
+  alignas(16) static constexpr char kZeros[16] = {};
+  if (!reads) from = kZeros;
   require_aligned(to);
   require_aligned(from);
-#ifdef JAXOPS_MMA
+#if defined(JAXOPS_MMA) && !defined(JAXOPS_COUNTING)
   emulator::start_copy(to, from);
 #else
-  std::memcpy(to, from, 16);
+  emulator::move(to, from, 16);
 #endif
 }
 using emulator::commit_copies;
@@ -146,6 +176,12 @@ inline uint32_t multiply_f16_pairs(uint32_t a, uint32_t b) {
 #ifdef JAXOPS_E4M3
 inline uint32_t pack_e4m3(float low, float high) {
   return emulator::nearest_e4m3(low) | emulator::nearest_e4m3(high) << 8;
+}
+inline uint32_t through_e4m3(uint32_t halves) {
+  auto round = [](float x) {
+    return emulator::value_of_e4m3(emulator::nearest_e4m3(x > 448 ? 448 : x < -448 ? -448 : x));
+  };
+  return pack_f16(round(widen_f16(halves)), round(widen_f16(halves >> 16)));
 }
 #endif
 inline uint32_t round_to_tf32(float x) {
@@ -171,13 +207,12 @@ template <bool kTransposed>
 void ldmatrix(uint32_t (&words)[4], const void* row) {
   require_aligned(row);
   emulator::MatrixLoad operands{{}, kTransposed, words};
-  std::memcpy(operands.row, row, sizeof operands.row);
+  emulator::move(operands.row, row, sizeof operands.row);
   emulator::together(emulator::ldmatrix, &operands);
 }
 JAXOPS_DEFINE_MATRIX(mma_f16, kMma, kF16, 4, 4, 2)
 JAXOPS_DEFINE_MATRIX(mma_bf16, kMma, kBF16, 4, 4, 2)
 JAXOPS_DEFINE_MATRIX(mma_tf32, kMma, kTF32, 4, 4, 2)
-JAXOPS_DEFINE_MATRIX(mma_e4m3, kMma, kE4M3, 4, 4, 2)
 #elif defined(JAXOPS_MFMA)
 JAXOPS_DEFINE_MATRIX(matrix_f16, kMfma, kF16, 4, 2, 2)
 JAXOPS_DEFINE_MATRIX(matrix_bf16, kMfma, kBF16, 4, 2, 2)

@@ -68,6 +68,15 @@ XLA_FFI_Error* call(XLA_FFI_Handler* handler, XLA_FFI_CallFrame* given) {
   frame.rets.rets = rets.data();
 
   const std::lock_guard lock(device);
+  if (observer) {
+    std::vector<std::string_view> buffers;
+    for (const auto* group : {&operands, &results}) {
+      for (const DeviceBuffer& each : *group)
+        buffers.emplace_back(each.bytes.data(), each.bytes.size());
+    }
+    observer->on_call(buffers);
+    return handler(&frame);
+  }
   for (const bool second : {false, true}) {
     for (DeviceBuffer& result : results) std::fill(result.bytes.begin(), result.bytes.end(), -1);
     reversed = second;

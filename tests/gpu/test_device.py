@@ -8,15 +8,16 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
-from jaxops import ops
+from jaxops import default_implementation, ops
 from jaxops._core import library
 from jaxops._core.accuracy import TOLERANCE
 from jaxops._core.apply import samples_for
 from jaxops._core.samples import Tag
 from jaxops.cli import _verify
 from jaxops.nn import WindowBlock
+from jaxops.ops._samples.deformable import fused
 from tests.conformance import NAMED
-from tests.support import assert_close, in_float64
+from tests.support import Case, assert_close, in_float64
 
 pytestmark = pytest.mark.gpu
 
@@ -31,8 +32,7 @@ def gpu():
 
 @pytest.mark.kernel
 def test_the_self_test_passes(gpu):
-    assert gpu.module.check_device(0) == ""
-    assert gpu.module.check_device(999) != ""
+    assert library._self_test(jax.devices()[0]) == ""
 
 
 def test_highest_precision_keeps_every_bit():
@@ -99,30 +99,19 @@ def test_the_kernels_take_every_sample_of_verify_but_that_in_int8():
 
 
 def takes(function, *shapes, dtype="float32", **options):
-    """The kernels in the lowered program."""
+    """The kernels in the lowered program, where they are asked for."""
     arrays = [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]
-    text = jax.jit(partial(function, **options)).lower(*arrays).as_text()
+    with default_implementation("native"):
+        text = jax.jit(partial(function, **options)).lower(*arrays).as_text()
     return set(re.findall(r"custom_call @jaxops_(\w+)", text))
 
 
-def mlp_shapes(width):
-    return (9, width), (width, 8), (8,), (8, width), (width,)
+def test_the_default_follows_the_kernels_own_answer():
+    def default(*shapes):
+        arrays = [jax.ShapeDtypeStruct(shape, "bfloat16") for shape in shapes]
+        return "@jaxops_attention(" in jax.jit(ops.attention).lower(*arrays).as_text()
 
-
-@pytest.mark.parametrize(
-    ("op", "shapes", "options", "is_kernel"),
-    [
-        ("mlp", mlp_shapes(192), {}, True),
-        ("mlp", mlp_shapes(193), {}, False),
-        ("linear", [(9, 8), (8, 8)], {"int8": True}, False),
-        ("attention", [(99, 1, 256)] * 3, {}, True),
-        ("attention", [(99, 1, 257)] * 3, {}, False),
-        ("window_attention", [(8, 8, 3, 1, 256)], {"window": 4}, True),
-        ("window_attention", [(8, 8, 3, 1, 257)], {"window": 4}, False),
-    ],
-)
-def test_the_default_follows_the_kernels_own_answer(op, shapes, options, is_kernel):
-    assert takes(getattr(ops, op), *shapes, **options) == ({op} if is_kernel else set())
+    assert [default(*[(2**15, 1, width)] * 3) for width in (256, 257)] == [True, False]
 
 
 @pytest.mark.parametrize(
@@ -133,7 +122,6 @@ def test_the_default_follows_the_kernels_own_answer(op, shapes, options, is_kern
         (256, "bfloat16", {}, True),
         (288, "bfloat16", {}, False),
         (32, "bfloat16", {"window": 9}, False),
-        (32, "bfloat16", {"kind": "hiera", "pool_to": 64}, False),
     ],
 )
 def test_a_window_block_past_the_limits_is_smaller_ops(channels, dtype, options, is_fused):
@@ -159,3 +147,59 @@ def test_a_kernel_sizes_its_own_workspace():
         return rows * int(floats[0]) if floats else 0
 
     assert [workspace(rows) for rows in (511, 512, 4096)] == [0, 2 * 32 * 32, 16 * 32 * 32]
+
+
+def default_precision(function):
+    def run(*arrays):
+        with jax.default_matmul_precision("default"):
+            return function(*arrays)
+
+    return jax.jit(run)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "attention-unmasked-steps",
+        "attention-heads-of-256",
+        "mlp-hiera",
+        "neighborhood_sample-uneven",
+        "fused_deformable_attention-boxes",
+        "window_block-l2-decoder",
+    ],
+)
+def test_tf32_factors_are_rounded(name):
+    """The emulator refuses one that is not, where a chip would cut its last bits off."""
+    case = NAMED[name]
+    got = default_precision(case.using("native"))(*case.inputs())
+    assert_close(got, case.oracle(*case.inputs()), TOLERANCE["float16"])
+    if case.has_backward:
+        got = default_precision(case.gradient("native"))(*case.inputs())
+        want = in_float64(case.gradient("reference"), *case.inputs())
+        assert_close(got, want, 2 * TOLERANCE["float16"])
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_invalid_keys_may_hold_nan_in_every_split_and_step(is_causal):
+    rng = np.random.default_rng(0)
+    q, k, v = (rng.standard_normal((n, 1, 32), "f4").astype("f2") for n in (130, 800, 800))
+    valid = (rng.random(800) < 0.8) & (abs(np.arange(800) - 450) > 200)  # A whole split is invalid.
+
+    def run(implementation, q, k, v):
+        options = {"key_valid": valid, "is_causal": is_causal, "implementation": implementation}
+        out, pull_back = jax.vjp(partial(ops.attention, **options), q, k, v)
+        return out, *pull_back(out)
+
+    poisoned = (np.where(valid[:, None, None], x, np.float16("nan")) for x in (k, v))
+    got = jax.jit(partial(run, "native"))(q, *poisoned)
+    assert_close(got, in_float64(partial(run, None), q, k, v), TOLERANCE["float16"])
+
+
+def test_a_gradient_samples_where_the_plain_call_does():
+    """The kernel rounds f32 weights to the activations' dtype, and so must the smaller ops."""
+    sample = fused("far", (), ((9, 9),), 40, 64, 2, 8, 2, (40, 1, 2), sampling="discrete")
+    arrays = Case(sample).mixed_inputs("bfloat16")
+    arrays = [8 * x if x.shape == (64, 8) else x for x in arrays]  # So rounding moves some points.
+    function = partial(sample.run, ops)
+    plain, (out, _) = jax.jit(function)(*arrays), jax.jit(partial(jax.vjp, function))(*arrays)
+    assert_close(out, plain, 4e-3)

@@ -21,7 +21,7 @@ WORK = {
     CHECK: "ops.softmax(normal(3), implementation='native')",  # The first use of the device.
 }
 PROGRAM = """
-import os, numpy as np
+import os, jax, numpy as np
 from tests.emulator import device
 device.install(os.environ["JAXOPS_EMULATED"])
 from jaxops import ops
@@ -34,7 +34,13 @@ LAUNCH = "ceil_div(total, Kernel::kThreads), Kernel::kThreads"
 FAULTS = {
     "removed barrier": ("gpu/rows.h", "= x;\n    sync_block();", "= x;", NORM, ORDER),
     "removed barrier before reuse": ("gpu/rows.h", "))];\n    sync_block();", "))];", NORM, ORDER),
-    "removed wait": ("gpu/gemm.h", "<kUsedStages - 2>", "<kUsedStages - 1>", LINEAR, "arrived|NaN"),
+    "removed wait": (
+        "gpu/gemm.h",
+        "<kStages - 2>",
+        "<kStages - 1>",
+        LINEAR,
+        "arrived|NaN|not rounded",
+    ),
     "wrong fragment index": (
         "gpu/fragments.h",
         "a.words[1][0], a.words[0][1]",
@@ -42,6 +48,21 @@ FAULTS = {
         CHECK,
         "came out wrong in f16, bf16, f32 at default precision, e4m3",
     ),
+    "wrong line of a patch": (
+        "gpu/patch.h",
+        "eights * Layout::index(8)",
+        "eights",
+        CHECK,
+        "came out wrong in f16, bf16, f32 at default precision, e4m3",
+    ),
+    "copy that reads nothing": (
+        "gpu/tile.h",
+        "i * kStep < width - first",
+        "i * kStep < -width",
+        CHECK,
+        "came out wrong in f16, bf16, f32 at default precision, f32",
+    ),
+    "factor not rounded": ("gpu/gemm.h", "round_own(right(ready));", "", LINEAR, "not rounded"),
     "read out of bounds": (
         "ops/rope/gpu.cu",
         "period.split(row) * op.width",
@@ -97,13 +118,60 @@ def test_the_work_passes_without_a_fault():
     assert result.returncode == 0, result.stderr
 
 
-@pytest.mark.parametrize("name", FAULTS)
-def test_a_planted_fault_is_caught(name, tmp_path):
-    file, right, wrong, source, report = FAULTS[name]
-    path = shutil.copytree(ROOT / "ffi", tmp_path / "ffi") / file
+def planted(folder, file, right, wrong, source, chip="sm_89"):
+    path = shutil.copytree(ROOT / "ffi", folder / "ffi") / file
     assert path.read_text().count(right) == 1
     path.write_text(path.read_text().replace(right, wrong))
-    faulty = build.compile_kernels(source, "sm_89", tmp_path)
-    result = run(WORK[source], build.build("sm_89", {source: faulty}))
+    return build.build(chip, {source: build.compile_kernels(source, chip, folder)})
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_caught(name, tmp_path):
+    *change, source, report = FAULTS[name]
+    result = run(WORK[source], planted(tmp_path, *change, source))
     assert result.returncode != 0
     assert re.search(report, result.stderr), result.stderr
+
+
+def test_an_exported_program_meets_the_self_test(tmp_path):
+    """Nothing of jaxops is lowered where it is loaded."""
+    path, x = tmp_path / "program", "normal(3)"
+    export = (
+        "jax.export.export(jax.jit(lambda x: ops.softmax(x, implementation='native')), "
+        "disabled_checks=[jax.export.DisabledSafetyCheck.custom_call('jaxops_softmax')])"
+    )
+    saved = run(f"open('{path}', 'wb').write({export}({x}).serialize())", build.build("sm_89"))
+    assert saved.returncode == 0, saved.stderr
+    faulty = planted(tmp_path, *FAULTS["wrong fragment index"][:4])
+    result = run(
+        f"jax.export.deserialize(bytearray(open('{path}', 'rb').read())).call({x})", faulty
+    )
+    assert "jaxops softmax: a known matrix product came out wrong" in result.stderr
+
+
+COUNT = """
+import numpy as np, sys
+from tests.emulator import counting
+count = counting.install(sys.argv[1])
+from jaxops import ops
+x = np.ones((256, 1, 64), "f2")
+(x,) = count(lambda x: ops.attention(x, x, x, implementation="native"), x, sampled=2)
+print(x.products, x.bytes_read, x.sectors_read, x.bytes_written, x.conflicts)
+"""
+
+
+def test_the_counters_agree_with_arithmetic_and_see_a_missing_padding(tmp_path):
+    def counts(module):
+        result = run_python("-c", COUNT, str(module), JAX_PLATFORMS="cpu")
+        assert result.returncode == 0, result.stderr
+        return list(map(int, result.stdout.split()))
+
+    # Each of two blocks reads half the queries, and all the keys and values.
+    size, products = 256 * 64 * 2, 2 * 256 * 256 * 64 // (16 * 8 * 16)
+    *traffic, conflicts = counts(build.build(build.COUNTING))
+    assert traffic == [products, 5 * size, 5 * size // 32, size]
+    padding = "kColumns + (kReadsFourRows ? 2 : 1) * kPerChunk<T>"
+    source = "ffi/ops/attention/gpu.cu"
+    *_, unpadded = counts(planted(tmp_path, "gpu/tile.h", padding, "kColumns", source, "sm_90"))
+    # Then the four blocks of an `ldmatrix` take eight turns each. There are 40 for 128 products.
+    assert unpadded - conflicts == products // 128 * 40 * 4 * 7

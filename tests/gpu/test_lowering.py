@@ -5,6 +5,8 @@ It takes the calls that the CPU's module does. test_device.py has those that a r
 
 import re
 import sys
+from functools import partial
+from itertools import filterfalse
 from types import SimpleNamespace
 
 import jax
@@ -12,26 +14,37 @@ import pytest
 
 from jaxops import ops
 from jaxops._core import library
+from jaxops._core.apply import registered_ops, samples_for
 from jaxops._core.device import Device
 from jaxops._core.library import CPU
-from jaxops._core.samples import BATCH
+from jaxops._core.samples import BATCH, Tag
+from jaxops.ops import _conv
 from tests.conformance import WITH_KERNEL, over
 from tests.support import export_with_symbolic_batch, pull_back
 
 
+@pytest.fixture(autouse=True)
+def _default_precision():
+    with jax.default_matmul_precision(None):
+        yield
+
+
 @pytest.fixture
-def install(monkeypatch):
+def install(monkeypatch, request):
     def install(fault="", platform="cuda", **changes):
         checked = []
         module = SimpleNamespace(
             interface_version=library.VERSION,
             ffi_version=CPU.module.ffi_version,
             architectures="80, 90",
-            handlers=lambda: dict.fromkeys(CPU.kernels),
+            is_nvidia=platform == "cuda",
+            handlers=lambda: dict.fromkeys(CPU.kernels - {"window_block_backward"}),
             workspace=CPU.module.workspace,
-            check_device=lambda ordinal: checked.append(ordinal) or fault,
+            self_test=lambda: None,
         )
+        monkeypatch.setattr(library, "_self_test", lambda device: checked.append(device) or fault)
         monkeypatch.setitem(sys.modules, "mock_gpu", changes.get("module", module))
+        request.addfinalizer(jax.clear_caches)
         monkeypatch.setattr(jax.ffi, "register_ffi_target", lambda *_, **__: None)
         # The CPU's devices stand for the GPUs that are to be tested.
         mock = library.GpuLibrary("CUDA", "mock_gpu", changes.get("devices", "cpu"), "CUDA")
@@ -41,6 +54,13 @@ def install(monkeypatch):
         return checked
 
     return install
+
+
+@pytest.fixture
+def an_h100(install, monkeypatch):
+    """A gradient's choices are made while it is traced, for the default device."""
+    install()
+    monkeypatch.setattr(Device, "default", lambda: Device("cuda", "a card", "sm_90"))
 
 
 def lowered(function, *shapes, dtype="float32", platform="cuda", **options):
@@ -65,25 +85,101 @@ def test_a_symbolic_batch(install, case, implementation):
     assert implementation is None or "jaxops_" in exported.mlir_module()
 
 
-@pytest.mark.parametrize("platform", ["cuda", "rocm"])
+def kernels_in(text):
+    return set(re.findall(r"custom_call @jaxops_(\w+)", text))
+
+
+def lowered_sample(sample, gradients, dtype="bfloat16", platform="cuda"):
+    function = partial(sample.run, ops)
+    program = jax.jit(with_gradients(function) if gradients else function)
+    return program.trace(*sample.types(dtype)).lower(lowering_platforms=(platform,)).as_text()
+
+
+def with_gradients(function):
+    def run(*arrays):
+        out, pull_back = jax.vjp(function, *arrays)
+        return out, pull_back(out)
+
+    return run
+
+
+TIMED = {str(sample): sample for sample in samples_for(Tag.GPU_TABLE)}
+ATTENTION = {"attention", "attention_backward"}
+DEFORMABLE = {"deformable_attention", "deformable_attention_backward"}
+NONE = set()
+
+
 @pytest.mark.parametrize(
-    ("op", "shapes", "options", "is_native"),
+    ("name", "dtype", "alone", "with_gradients"),
     [
-        ("linear", [(9, 256), (256, 256)], {}, True),
-        ("linear", [(9, 256), (256, 257)], {}, False),
-        ("conv2d", [(9, 9, 8), (3, 3, 1, 8)], {"groups": 8}, True),
-        ("conv2d", [(9, 9, 8), (3, 3, 8, 8)], {}, False),
-        ("patch_embed", [(9, 9, 3), (7, 7, 3, 8)], {}, False),
-        ("attention", [(99, 1, 256)] * 3, {}, True),
-        ("attention", [(8, 1, 16), (1024, 1, 16), (1024, 1, 16)], {}, False),
-        ("softmax", [(9, 9)], {}, True),
-        ("add", [(9, 9)] * 2, {}, False),
+        ("attention-4096x4096, 4 heads of 96", "bfloat16", {"attention"}, ATTENTION),
+        ("attention-4096x4096, 4 heads of 96", "float32", {"attention"}, NONE),
+        ("attention-SAM 2's memory", "bfloat16", {"attention"}, NONE),
+        ("attention-SAM 2's memory", "float32", NONE, NONE),
+        ("window_attention-64x64, 14", "bfloat16", {"window_attention"}, ATTENTION),
+        ("linear-65536x96x384, norm, GELU", "bfloat16", {"linear"}, NONE),
+        ("linear-65536x96x288, norm", "bfloat16", NONE, NONE),
+        ("linear-16384x192x192", "bfloat16", NONE, NONE),
+        ("mlp-65536x96", "bfloat16", {"mlp"}, NONE),
+        ("mlp-65536x96", "float32", NONE, NONE),
+        ("mlp-16384x192", "bfloat16", NONE, NONE),
+        ("window_block-swin, 56x56x96", "bfloat16", {"window_block"}, ATTENTION),
+        ("window_block-swin, 56x56x96", "float32", {"attention"}, ATTENTION),
+        ("window_block-swin, 112x112x64", "float32", {"window_block"}, ATTENTION),
+        ("window_block-l2, 128x128x64", "float16", {"window_block"}, NONE),
+        ("deformable_attention-4 x 300 queries", "float32", {"deformable_attention"}, DEFORMABLE),
+        (
+            "fused_deformable_attention-4 x 300 queries",
+            "bfloat16",
+            {"fused_deformable_attention"},
+            DEFORMABLE,
+        ),
+        ("conv2d-3x3, 128x128x128", "bfloat16", NONE, NONE),
+        ("conv2d-7x7, 64x64x256, depthwise", "bfloat16", NONE, {"conv2d", "conv2d_backward"}),
+        ("layer_norm-65536x96", "bfloat16", NONE, NONE),
+        ("softmax-4096x256", "bfloat16", NONE, NONE),
+        ("patch_merge-256x256x32 to 64", "bfloat16", NONE, NONE),
     ],
 )
-def test_the_default(install, platform, op, shapes, options, is_native):
-    install(platform=platform)
-    text = lowered(getattr(ops, op), *shapes, platform=platform, **options)
-    assert (f"@jaxops_{op}(" in text) == is_native
+@pytest.mark.usefixtures("an_h100")
+def test_the_default(name, dtype, alone, with_gradients):
+    assert kernels_in(lowered_sample(TIMED[name], False, dtype)) == alone
+    assert kernels_in(lowered_sample(TIMED[name], True, dtype)) == with_gradients
+
+
+def test_one_accelerator_takes_the_vendors_gradient_of_a_grouped_convolution(an_h100, monkeypatch):
+    monkeypatch.setattr(_conv, "_is_one_accelerator", lambda: True)
+    text = lowered_sample(TIMED["conv2d-7x7, 64x64x256, depthwise"], True)
+    assert (kernels_in(text), text.count("stablehlo.convolution")) == (NONE, 3)
+
+
+def test_attention_weighs_the_scores_against_the_operands(install):
+    install()
+    keys = [(4096, 1, 64)] * 2
+    assert kernels_in(lowered(ops.attention, (8, 1, 64), *keys)) == NONE
+    assert kernels_in(lowered(ops.attention, (64, 1, 64), *keys)) == {"attention"}
+    # A wide head is left to XLA only while its scores are sure to fit.
+    assert kernels_in(lowered(ops.attention, *[(2**14, 1, 256)] * 3)) == NONE
+    assert kernels_in(lowered(ops.attention, *[(2**15, 1, 256)] * 3)) == {"attention"}
+
+
+def is_in_8_bits(sample):
+    return "fp8" in str(sample) or sample.arguments.get("int8")
+
+
+@pytest.mark.any_jax
+@pytest.mark.parametrize("chip", [None, "sm_90", "sm_75"])  # On the last, XLA has every product.
+@pytest.mark.parametrize("op", registered_ops())
+def test_no_product_of_a_bf16_op_or_gradient_is_f32(install, monkeypatch, op, chip):
+    install()
+    if chip:  # Or the program is lowered with no GPU at hand.
+        monkeypatch.setattr(Device, "default", lambda: Device("cuda", "a card", chip))
+    tags = Tag.TRANSFORMS | Tag.VERIFY | (Tag.GPU_TABLE if chip == "sm_90" else Tag(0))
+    for sample in filterfalse(is_in_8_bits, registered_ops()[op].samples_for(tags)):
+        text = lowered_sample(sample, gradients=True)
+        operands = re.findall(r"stablehlo\.(?:dot_general|convolution).* : \((.*)\) ->", text)
+        assert not [each for each in operands if "f32" in each], sample
+        assert operands or kernels_in(text) or not registered_ops()[op].multiplies
 
 
 @pytest.mark.parametrize(
@@ -101,8 +197,21 @@ def test_the_default(install, platform, op, shapes, options, is_native):
 def test_products_need_the_chips_matrix_instructions(install, monkeypatch, chip, dtype, is_kernel):
     install()
     monkeypatch.setattr(Device, "of", lambda platform: Device(platform, "a card", chip))
-    assert ("@jaxops_linear(" in lowered(ops.linear, (9, 8), (8, 8), dtype=dtype)) == is_kernel
-    assert "@jaxops_softmax(" in lowered(ops.softmax, (9, 8), dtype=dtype)
+    for op in ("mlp", "neighborhood_upsample", "fused_deformable_attention", "window_block"):
+        text = lowered_sample(registered_ops()[op].samples_for(Tag.VERIFY)[0], False, dtype)
+        assert (op in kernels_in(text)) == (
+            is_kernel and (op, dtype) != ("window_block", "float32")
+        )
+    sample = TIMED["deformable_attention-4 x 300 queries"]
+    assert kernels_in(lowered_sample(sample, False, dtype)) == {"deformable_attention"}
+
+
+@pytest.mark.parametrize(("platform", "is_kernel"), [("cuda", False), ("rocm", True)])
+def test_true_f32_has_matrix_instructions_only_on_amds_chips(install, platform, is_kernel):
+    install(platform=platform)
+    with jax.default_matmul_precision("highest"):
+        text = lowered(ops.attention, *[(99, 1, 32)] * 3, platform=platform)
+    assert ("attention" in kernels_in(text)) == is_kernel
 
 
 @pytest.mark.parametrize(
@@ -123,10 +232,10 @@ def test_what_is_left_to_xla_multiplies_in_half_precision(install):
     assert re.search(r"convolution.*\(tensor<1x9x9x8xf16>, tensor<3x3x8x8xf16>\)", text)
 
 
-def at(precision):
+def at(precision, implementation="native"):
     def linear(x, weight):
         with jax.default_matmul_precision(precision):  # It has ended by the time of lowering.
-            return ops.linear(x, weight)
+            return ops.linear(x, weight, implementation=implementation)
 
     return linear
 
@@ -138,20 +247,22 @@ def test_f32_follows_the_matmul_precision_where_the_op_was_called(install):
     for precision in ("highest", "float32", "F32_F32_F32", "TF32_TF32_F32_X3"):
         assert "allow_tf32 = 0" in lowered(at(precision), (9, 8), (8, 8))
     for precision in ("default", "highest"):
-        assert f"precision = [{precision.upper()}," in lowered(at(precision), (9, 512), (512, 512))
+        assert f"precision = [{precision.upper()}," in lowered(
+            at(precision, None), (9, 512), (512, 512)
+        )
 
 
 def test_one_device_of_each_kind_is_tested_once(install):
     checked = install()
     assert checked == []
     for width in (3, 4):
-        assert "@jaxops_softmax" in lowered(ops.softmax, (width,))
-    assert checked == [jax.devices("cpu")[0].local_hardware_id]
+        assert "@jaxops_softmax" in lowered(ops.softmax, (width,), implementation="native")
+    assert checked == [jax.devices("cpu")[0]]
 
 
 def test_lowering_for_another_machine_needs_no_device(install):
     checked = install(devices="cuda")
-    assert "@jaxops_softmax" in lowered(ops.softmax, (3,))
+    assert "@jaxops_softmax" in lowered(ops.softmax, (3,), implementation="native")
     assert checked == []
 
 
@@ -164,9 +275,16 @@ def test_lowering_for_another_machine_needs_no_device(install):
 )
 def test_unusable_kernels_warn_once_and_native_raises(install, changes, cause):
     install(**changes)
-    message = f"no native CUDA kernels: .*{cause}.*pip install .*JAXOPS_GPU=cuda"
+    message = f"no native CUDA kernels: .*{cause}.*pip install .*JAXOPS_GPU=cuda.*Toolkit 12"
     with pytest.warns(RuntimeWarning, match=message) as caught:
         assert all("custom_call" not in lowered(ops.softmax, (width,)) for width in (3, 4))
     assert len(caught) == 1
     with pytest.raises(RuntimeError, match=message):
         lowered(ops.softmax, (3,), implementation="native")
+
+
+def test_among_several_processes_a_failed_self_test_raises(install, monkeypatch):
+    monkeypatch.setattr(jax, "process_count", lambda: 2)
+    install(fault="no kernel image")
+    with pytest.raises(RuntimeError, match=r"no kernel image.*differ from its peers"):
+        lowered(ops.softmax, (3,))

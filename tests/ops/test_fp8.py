@@ -171,6 +171,6 @@ def test_the_backward_kernel_passes_through_them_too(gain):
         return function.lower(*inputs).compile()
 
     ours = pull_back("native")
-    assert custom_calls(ours.as_text(), "window_block_backward") == 1
+    assert custom_calls(ours.as_text(), "window_block_backward") == case.has_backward
     # A flipped code changes its token's terms.
     assert_close(ours(*inputs), pull_back("reference")(*inputs), 2e-2)

@@ -5,9 +5,12 @@
 //         from the packed map and written to theirs.
 // Tiling: see chain.h; the scores are the middle. A block takes some queries of one head, and up to
 //         128 channels of the values. The softmax is kept up to date step by step, in base 2.
+// Splits: where the queries make too few blocks for a chip, each block takes only a run of the
+//         keys. A second kernel joins the runs' results, in their order.
 #include <stdexcept>
 
 #include "ffi/gpu/chain.h"
+#include "ffi/gpu/elementwise.h"
 #include "ffi/gpu/index.h"
 #include "ffi/gpu/instances.h"
 #include "ffi/gpu/launch.h"
@@ -18,8 +21,8 @@
 namespace jaxops::gpu {
 namespace {
 
-constexpr int kMostValues = 128;
-constexpr float kHeadroom = 8.0f;  // A weight is at most 2^8, which f16 holds.
+constexpr Index kShortestSplit = 256;  // In keys. A shorter one would not repay its partial result.
+constexpr float kHeadroom = 8.0f;      // A weight is at most 2^8, which f16 holds.
 
 // A map's size in tokens, cut into windows.
 struct Grid {
@@ -33,6 +36,8 @@ struct Grid {
         window_columns(window_columns_),
         whole_line(window_columns),
         last_line(columns % max(window_columns, 1)) {}
+
+  Index most_tokens() const { return min(window_rows, rows) * min(window_columns, columns); }
 
   // Whether the tokens of a window follow one another.
   JAXOPS_DEVICE bool is_in_order() const { return window_rows == 1 || window_columns >= columns; }
@@ -67,19 +72,43 @@ struct Tokens {
 
 struct Problem {
   Tokens q, k, v;
-  Tensor pad, out, statistics;
-  ScoreOperand bias, masks[2];  // The second is `key_valid`.
+  Tensor pad, out, statistics, key_valid;
+  ScoreOperand bias, mask;
   Grid queries, keys;
   Index items, heads, width, value_width;
   float scale;
-  bool has_terms, is_causal, pools;
+  bool is_causal, pools;
 };
 
-template <class T, int kWidth>
+// The runs that a window's keys are cut into. If there are several, each leaves a row of floats for
+// each query and head: its peak, its total, two unused, and its sums of weighted values.
+struct Splits {
+  static constexpr int kHeader = 4;
+  Divisor count;
+  Index length;  // A multiple of every step.
+  Tensor partials;
+  Index row_floats;
+
+  // Within an item's `partials`.
+  JAXOPS_DEVICE Index offset(Index token_and_head, Index split) const {
+    return (token_and_head * count.size() + split) * row_floats;
+  }
+};
+
+// A query with no keys gives zeros.
+JAXOPS_DEVICE float inverse_of(float total) {
+  return total == 0.0f ? 0.0f : fast_reciprocal(total);
+}
+
+// Which of the work is a block's.
+struct Share {
+  Index item, down, across, head, split, start, channel;
+};
+
+template <class T, int kWidth, int kValues>
 struct AttentionTask {
-  using Shape = Chain<T, kWidth, (kWidth < kMostValues ? kWidth : kMostValues), true>;
+  using Shape = Chain<T, kWidth, kValues, true>;
   using Layout = typename Shape::Layout;
-  static constexpr int kSteps = Shape::kStep / kSide;
 
   const Problem& p;
   const Index item, head, start, channel;
@@ -89,23 +118,25 @@ struct AttentionTask {
   // The tokens beyond the map's edge are all alike, so n of them act as one whose score is higher
   // by log(n). It comes last.
   const Index outside;
+  const Index begin;
   Index end;
+  uint64_t invalid = 0, next_invalid = 0;  // The keys of this step, and of the one found last.
   float peaks[Shape::kDown][Layout::kRows], totals[Shape::kDown][Layout::kRows];
 
-  JAXOPS_DEVICE AttentionTask(const Problem& problem, Index item_, Index head_, Index down,
-                              Index across, Index start_, Index channel_)
+  JAXOPS_DEVICE AttentionTask(const Problem& problem, const Share& share, Index split_length)
       : p(problem),
-        item(item_),
-        head(head_),
-        start(start_),
-        channel(channel_),
-        queries(p.queries, down, across),
-        keys(p.keys, down, across),
+        item(share.item),
+        head(share.head),
+        start(share.start),
+        channel(share.channel),
+        queries(p.queries, share.down, share.across),
+        keys(p.keys, share.down, share.across),
         k(typed<T>(p.k.tensor[item] + (p.k.offset + head * p.width))),
         v(typed<T>(p.v.tensor[item] + (p.v.offset + head * p.value_width + channel))),
-        valid(p.masks[1].tensor[item].bytes),
+        valid(p.key_valid[item].bytes),
         outside(p.keys.window_rows * p.keys.window_columns - keys.tokens),
-        end(keys.tokens + (outside > 0)) {
+        begin(share.split * split_length),
+        end(min(keys.tokens + (outside > 0), begin + split_length)) {
     if (p.is_causal) end = min(end, min(start + Shape::block_rows(), queries.tokens));
     each_row([&](int m, int r) { peaks[m][r] = -__FLT_MAX__, totals[m][r] = 0.0f; });
   }
@@ -117,13 +148,12 @@ struct AttentionTask {
   }
 
   // Every warp looks at the same flags, and so they agree.
-  JAXOPS_DEVICE Index next(Index at) const {
+  JAXOPS_DEVICE Index next(Index at) {
+    JAXOPS_ROLLED
     for (; valid && at < end; at += Shape::kStep) {
-      bool found = false;
-      JAXOPS_ROLLED
-      for (int i = lane(); i < remaining(end, at, Shape::kStep); i += kWarp)
-        found |= valid[at + i] != 0;
-      if (ballot(found)) break;
+      const int count = remaining(end, at, Shape::kStep);
+      next_invalid = invalid_keys<Shape::kStep>(valid, at, count);
+      if (count_bits(next_invalid) < count) break;
     }
     return at;
   }
@@ -147,80 +177,48 @@ struct AttentionTask {
     });
   }
 
-  // `part` is 1 for keys and 2 for values.
+  // `part` is 1 for keys and 2 for values. The rows in the bits of `blank` become zeros.
   template <class Tile>
   JAXOPS_DEVICE void stage_tokens(const Tile& tile, Index at, int width, const T* data,
-                                  Index stride, int part, Index first_channel) const {
+                                  Index stride, int part, Index first_channel,
+                                  uint64_t blank) const {
     const int count = remaining(end, at, Shape::kStep);
-    if (p.keys.is_in_order() && !valid && at + count <= keys.tokens &&
-        stage_evenly(tile, Shape::kStep, count, width, data + (keys.first + at) * stride, stride)) {
-      return;
+    auto keeps = [&](int i) { return i < count && !(blank >> i & 1); };
+    if (p.keys.is_in_order() && at + count <= keys.tokens && is_in_chunks(data, stride, width)) {
+      const T* first = data + (keys.first + at) * stride;
+      return stage_in_chunks(tile, Shape::kStep, width, first, stride, keeps);
     }
     stage(tile, Shape::kStep, count, width, [&](int i) -> const T* {
-      if (valid && !valid[at + i]) return nullptr;
+      if (!keeps(i)) return nullptr;
       if (at + i < keys.tokens) return data + keys.token(p.keys, at + i) * stride;
       return typed<T>(p.pad[item] + ((part * p.heads + head) * p.width + first_channel));
     });
   }
 
+  // An invalid key may hold NaN. Its score is replaced, but its value meets a weight of zero.
   JAXOPS_DEVICE void stage_first(const typename Shape::First& tile, Index at) const {
-    stage_tokens(tile, at, static_cast<int>(p.width), k, p.k.stride, 1, 0);
+    stage_tokens(tile, at, static_cast<int>(p.width), k, p.k.stride, 1, 0, 0);
   }
-  JAXOPS_DEVICE int values() const { return remaining(p.value_width, channel, Shape::kOutputs); }
-  JAXOPS_DEVICE void stage_second(const typename Shape::Second& tile, Index at) const {
-    stage_tokens(tile, at, values(), v, p.v.stride, 2, channel);
-  }
-
-  // Calls `body(j, score)` for this lane's scores of one query. The key is `j` after its first.
-  template <class Body>
-  static JAXOPS_DEVICE void each_key(typename Shape::Middle& scores, int m, int r,
-                                     const Body& body) {
-    JAXOPS_EACH(n, kSteps) {
-      JAXOPS_EACH(c, Layout::kColumns) body(n * kSide + Layout::offset(c), scores[m][n].v[r][c]);
-    }
-  }
-
-  // Calls `body(row, i, exists, score)`, where `row[i]` is the operand's element for that score if
-  // its key is among the `count` from `key` on. Rows past the last query get the last one's.
-  template <class Body>
-  JAXOPS_DEVICE void each_term(const ScoreOperand& operand, typename Shape::Middle& scores,
-                               Index key, int count, const Body& body) const {
-    if (!operand.tensor) return;
-    const Index query = start + Shape::top();
-    const Pointer first =
-        operand.tensor[item] +
-        (head * operand.head_stride + query * operand.query_stride + key * operand.key_stride);
-    const int last = remaining(queries.tokens, query, Shape::kWarpRows) - 1;
-    if (last < 0) return;
-    const int step = static_cast<int>(operand.key_stride);
-    each_row([&](int m, int r) {
-      const Pointer row = first + min(m * kSide + Layout::row(r), last) * operand.query_stride;
-      each_key(scores, m, r, [&](int j, float& score) { body(row, j * step, j < count, score); });
-      fence_schedule();
-    });
+  JAXOPS_DEVICE int values() const { return remaining(p.value_width, channel, kValues); }
+  JAXOPS_DEVICE void stage_second(const typename Shape::Second& tile, Index at) {
+    invalid = next_invalid;
+    stage_tokens(tile, at, values(), v, p.v.stride, 2, channel, invalid);
   }
 
   // Where a key is masked, even a NaN score becomes -inf.
   JAXOPS_DEVICE void mask(typename Shape::Middle& scores, Index at) const {
-    const Index key = at + Layout::first_column();
+    const Index query = start + Shape::top(), key = at + Layout::first_column();
+    const int rows = remaining(queries.tokens, query, Shape::kWarpRows);
     const int count = remaining(end, key, Shape::kStep);
-    each_term(p.bias, scores, key, count, [](Pointer row, int i, bool exists, float& score) {
-      score = with_bias(score, load_one(row, i, exists));
-    });
-    JAXOPS_ROLLED
-    for (int i = 0; i < 2; ++i) {
-      each_term(p.masks[i], scores, key, count, [](Pointer row, int j, bool exists, float& score) {
-        score = (exists ? row.bytes[j] : 0) ? score : -kInfinity;
-      });
-    }
-    const Index query = start + Shape::top();
+    ScorePlace{item, head, query, key, rows, count, false}.add_terms(scores, p.bias, p.mask);
     const int filler = static_cast<int>(min(keys.tokens - key, Shape::kStep));
     const float copies = fast_log2(static_cast<float>(outside));
+    const uint64_t hidden = invalid >> Layout::first_column();
     each_row([&](int m, int r) {
       const int seen =
           p.is_causal ? remaining(query + m * kSide + Layout::row(r) + 1, key, count) : count;
-      each_key(scores, m, r, [&](int j, float& score) {
-        score = j >= seen ? -kInfinity : j == filler ? score + copies : score;
+      each_column(scores[m], r, [&](int j, float& score) {
+        score = j >= seen || hidden >> j & 1 ? -kInfinity : j == filler ? score + copies : score;
       });
     });
   }
@@ -234,9 +232,9 @@ struct AttentionTask {
   JAXOPS_DEVICE void transform(typename Shape::Middle& scores, typename Shape::Results& results,
                                Index at) {
     const float scale = p.scale * kLog2E;
-    each_row([&](int m, int r) { each_key(scores, m, r, [&](int, float& x) { x *= scale; }); });
+    each_row([&](int m, int r) { each_column(scores[m], r, [&](int, float& x) { x *= scale; }); });
     const Index unmasked = p.is_causal ? min(keys.tokens, start + 1) : keys.tokens;
-    if (p.has_terms || at + Shape::kStep > unmasked) mask(scores, at);
+    if (p.bias.tensor || p.mask.tensor || invalid || at + Shape::kStep > unmasked) mask(scores, at);
 
     // A row's weights are relative to an earlier peak of its scores, until one is far above that.
     // So most steps neither compare across lanes nor rescale the results.
@@ -244,7 +242,7 @@ struct AttentionTask {
     bool is_outgrown = false;
     each_row([&](int m, int r) {
       highest[m][r] = -kInfinity;
-      each_key(scores, m, r, [&](int, float& x) { highest[m][r] = fmaxf(highest[m][r], x); });
+      each_column(scores[m], r, [&](int, float& x) { highest[m][r] = fmaxf(highest[m][r], x); });
       is_outgrown |= highest[m][r] - peaks[m][r] > kHeadroom;
     });
     if (ballot(is_outgrown)) {
@@ -259,75 +257,136 @@ struct AttentionTask {
       });
     }
     each_row([&](int m, int r) {
-      each_key(scores, m, r,
-               [&](int, float& x) { totals[m][r] += x = fast_exp2(x - peaks[m][r]); });
+      each_column(scores[m], r,
+                  [&](int, float& x) { totals[m][r] += x = fast_exp2(x - peaks[m][r]); });
     });
   }
 
-  JAXOPS_DEVICE void finish(typename Shape::Results& results) const {
+  JAXOPS_DEVICE void finish(typename Shape::Results& results, const Splits& splits,
+                            Index split) const {
     const Index first = start + Shape::top();
-    float* statistics = channel == 0 ? typed<float>(p.statistics[item]) : nullptr;
-    each_row([&](int m, int r) {
-      const float total = Layout::across_row(totals[m][r], [](float a, float b) { return a + b; });
-      rescale(results, m, r, total == 0.0f ? 1.0f : fast_reciprocal(total));
-      const Index query = first + m * kSide + Layout::row(r);
-      if (!statistics || Layout::mate() != 0 || query >= queries.tokens) return;
-      float* own = statistics + (query * p.heads + head) * 2;
-      own[0] = peaks[m][r];
-      own[1] = total == 0.0f ? 0.0f : fast_reciprocal(total);
-    });
-    T* out = item_of<T>(p.out, item) + head * p.value_width + channel;
     const int rows = remaining(queries.tokens, first, Shape::kWarpRows);
+    auto row_of = [&](int i) { return queries.token(p.queries, first + i) * p.heads + head; };
+    float* partials = typed<float>(splits.partials[item]);
+    float* statistics = partials ? partials : typed<float>(p.statistics[item]);
+    each_row([&](int m, int r) {
+      float total = Layout::across_row(totals[m][r], [](float a, float b) { return a + b; });
+      if (!partials) rescale(results, m, r, total = inverse_of(total));
+      const int i = m * kSide + Layout::row(r);
+      if (!statistics || channel != 0 || Layout::mate() != 0 || i >= rows) return;
+      float* own = statistics + (partials ? splits.offset(row_of(i), split) : 2 * row_of(i));
+      own[0] = peaks[m][r];
+      own[1] = total;
+    });
+    T* out = item_of<T>(p.out, item) + channel;
     write_out<T>(results, rows, values(), [&](int i, int j, const auto& x) {
-      const Index token = queries.token(p.queries, first + i);
-      Chunk<T>::of(x).store(out + token * p.heads * p.value_width + j, values() - j);
+      const Index row = row_of(i);
+      if (!partials) return Chunk<T>::of(x).store(out + row * p.value_width + j, values() - j);
+      float* sums = partials + splits.offset(row, split) + Splits::kHeader + channel;
+      Chunk<float, kPerChunk<T>>::of(x).put(sums + j);
     });
   }
 };
 
-template <class T, int kWidth>
+template <class T, int kWidth, int kValues>
 struct AttentionKernel {
-  using Task = AttentionTask<T, kWidth>;
+  using Task = AttentionTask<T, kWidth, kValues>;
   using Shape = typename Task::Shape;
   static constexpr int kThreads = Shape::kWarps * kWarp, kBlocks = 2;
   Problem problem;
+  Splits splits;
   Divisor value_tiles, query_tiles, heads, across, down;
 
   JAXOPS_DEVICE void operator()(Index block) const {
-    const Index channel = value_tiles.split(block) * Shape::kOutputs;
+    const Index channel = value_tiles.split(block) * kValues;
     // Last queries first: under a causal mask they have the most keys.
     const Index start = (query_tiles.size() - 1 - query_tiles.split(block)) * Shape::block_rows();
-    const Index head = heads.split(block), x = across.split(block), y = down.split(block);
-    Task task(problem, block, head, y, x, start, channel);
+    const Index split = splits.count.split(block), head = heads.split(block);
+    const Index x = across.split(block), y = down.split(block);
+    Task task(problem, {block, y, x, head, split, start, channel}, splits.length);
     if (start >= task.queries.tokens) return;
     typename Shape::Results results = {};
     Shape::run(task, results);
-    task.finish(results);
+    task.finish(results, splits, split);
   }
 };
 
-template <class T, int kWidth>
-void launch_attention(const Context& context, const Problem& p) {
-  using Kernel = AttentionKernel<T, kWidth>;
-  using Shape = typename Kernel::Shape;
-  static_assert(Shape::bytes_for(Shape::kWarps) <= kSharedBytes);
-  const Grid& map = p.queries;
-  const Index queries = min(map.window_rows, map.rows) * min(map.window_columns, map.columns);
-  const int warps = Shape::warps_for(queries);
-  const Index values = ceil_div(p.value_width, Shape::kOutputs);
-  const Index tiles = ceil_div(queries, warps * Shape::kWarpRows);
-  const Index across = ceil_div(map.columns, map.window_columns);
-  const Index down = ceil_div(map.rows, map.window_rows);
-  launch(context, Kernel{p, values, tiles, p.heads, across, down},
-         p.items * down * across * p.heads * tiles * values, warps * context.warp_size(),
-         Shape::bytes_for(warps));
+struct JoinSplitsBody : Streaming {
+  Splits splits;
+  Tensor out, statistics;
+  Index value_width;
+
+  template <class T>
+  JAXOPS_DEVICE void at(const Place& p) const {
+    const float* row = item_of<float>(splits.partials, p.item) + splits.offset(p.x, 0);
+    const int count = static_cast<int>(splits.count.size());
+    float peak = -__FLT_MAX__, total = 0.0f;
+    for (int i = 0; i < count; ++i) peak = fmaxf(peak, row[i * splits.row_floats]);
+    Floats<kPerChunk<T>> sums{};
+    JAXOPS_UNROLL(2)
+    for (int i = 0; i < count; ++i, row += splits.row_floats) {
+      const auto header = Chunk<float, 2>::at(row).floats();
+      const auto x = Chunk<float, kPerChunk<T>>::at(row + Splits::kHeader + p.channel).floats();
+      const float decay = fast_exp2(header[0] - peak);
+      total += decay * header[1];
+      JAXOPS_EACH(c, kPerChunk<T>) sums[c] += decay * x[c];
+    }
+    JAXOPS_EACH(c, kPerChunk<T>) sums[c] *= inverse_of(total);
+    Chunk<T>::of(sums).store(item_of<T>(out, p.item) + p.x * value_width + p.channel, p.count);
+    if (!statistics || p.channel != 0) return;
+    float* own = item_of<float>(statistics, p.item) + 2 * p.x;
+    own[0] = peak;
+    own[1] = inverse_of(total);
+  }
+};
+
+// `blocks` is how many there would be with no splits, and `rows` the results of an item.
+Splits split_keys(Context& context, const Problem& p, Index blocks, Index rows) {
+  // The tokens beyond the map's edge add one key, at most.
+  const Index keys = p.keys.most_tokens() + 1;
+  const Index row_floats = Splits::kHeader + round_up(p.value_width, 8);
+  const Index wanted = min(ceil_div(kEnoughBlocks, blocks), keys / kShortestSplit);
+  const Index count = wanted > 1 ? context.room_for(wanted, p.items * rows * row_floats) : 1;
+  if (count <= 1) return {1, keys, absent(p.out), 0};
+  return {count, round_up(ceil_div(keys, count), 64),
+          context.take_rows(p.out, rows * count * row_floats, DType::kF32), row_floats};
 }
 
-void attend(const Context& context, const Problem& p) {
-  const Index widest = max(p.width, min(p.value_width, kMostValues));
+template <class T, int kWidth, int kValues>
+void launch_attention(Context& context, const Problem& p) {
+  using Kernel = AttentionKernel<T, kWidth, kValues>;
+  using Shape = typename Kernel::Shape;
+  static_assert(Shape::bytes_for(Shape::kWarps) <= kSharedBytes && 64 % Shape::kStep == 0);
+  const Grid& map = p.queries;
+  const int warps = Shape::warps_for(map.most_tokens());
+  const Index values = ceil_div(p.value_width, kValues);
+  const Index tiles = ceil_div(map.most_tokens(), warps * Shape::kWarpRows);
+  const Index across = ceil_div(map.columns, map.window_columns);
+  const Index down = ceil_div(map.rows, map.window_rows);
+  const Index blocks = p.items * down * across * p.heads * tiles * values;
+  if (blocks == 0) return;
+  const Index rows = map.rows * map.columns * p.heads;
+  const Splits splits = split_keys(context, p, blocks, rows);
+  launch(context, Kernel{p, splits, values, tiles, p.heads, across, down},
+         blocks * splits.count.size(), warps * context.warp_size(), Shape::bytes_for(warps));
+  if (!splits.partials) return;
+  for_each_chunk(context, p.out, {p.items, 1, rows, p.value_width},
+                 JoinSplitsBody{{}, splits, p.out, p.statistics, p.value_width});
+}
+
+void attend(Context& context, const Problem& p) {
+  const Index widest = max(p.width, min(p.value_width, kWideValues));
   const bool fits = with_width(HeadWidths{}, widest, [&](auto width) {
     with_factor(context, p.out, [&](auto element) {
-      launch_attention<decltype(element), decltype(width)::value>(context, p);
+      using T = decltype(element);
+      constexpr int kWidth = decltype(width)::value;
+      if constexpr (kWidth < kWideValues) {
+        launch_attention<T, kWidth, kWidth>(context, p);
+      } else if (p.value_width <= kNarrowValues) {
+        launch_attention<T, kWidth, kNarrowValues>(context, p);
+      } else {
+        launch_attention<T, kWidth, kWideValues>(context, p);
+      }
     });
   });
   if (!fits) throw std::invalid_argument("on a GPU, queries and keys may be at most 256 wide");
@@ -344,8 +403,9 @@ void run(const Attention& op, Context& context) {
                    absent(op.out),
                    op.out,
                    op.statistics,
+                   op.key_valid,
                    op.bias,
-                   {op.mask, ScoreOperand(op.key_valid, 1)},
+                   op.mask,
                    {1, op.queries, 1, op.queries},
                    {1, op.keys, 1, op.keys},
                    op.items,
@@ -353,7 +413,6 @@ void run(const Attention& op, Context& context) {
                    op.width,
                    op.value_width,
                    op.scale,
-                   op.bias.tensor || op.mask.tensor || op.key_valid,
                    op.is_causal,
                    false});
 }
@@ -367,22 +426,8 @@ void run(const WindowAttention& op, Context& context) {
                      op.window_columns / pool);
   const Grid keys(op.rows, op.columns, op.window_rows, op.window_columns);
   auto part = [&](int i) { return Tokens{op.qkv, i * channels, 3 * channels}; };
-  attend(context, {part(0),
-                   part(1),
-                   part(2),
-                   op.pad,
-                   op.out,
-                   absent(op.out),
-                   none,
-                   {none, none},
-                   queries,
-                   keys,
-                   op.items,
-                   op.heads,
-                   op.width,
-                   op.width,
-                   op.scale,
-                   /*has_terms=*/false,
+  attend(context, {part(0), part(1), part(2), op.pad, op.out, absent(op.out), absent(op.out), none,
+                   none, queries, keys, op.items, op.heads, op.width, op.width, op.scale,
                    /*is_causal=*/false,
                    /*pools=*/pool == 2});
 }

@@ -75,6 +75,8 @@ struct FusedSampleKernel {
     JAXOPS_ROLLED
     for (Index next = 0; next < op.inputs + kDepth; next += kDepth) {
       wait_copies<0>();
+      if (next > 0)
+        with_tiles(next - kDepth, [](const auto&... tiles) { (round_own(tiles), ...); });
       sync_block();
       if (const int count = remaining(op.inputs, next, kDepth)) {
         with_tiles(next, [&](const Queries& x, const Offsets& offsets, const Logits& logits) {

@@ -3,8 +3,8 @@
 // What:   with e = <cotangent, corner>, d_weights = sum of share * e, d_locations follows from the
 //         differences of e, and each corner's d_value gains weight * share * cotangent.
 // Tiling: a team of threads takes each point's own gradients. Only d_value has collisions. For the
-//         same bits every time, each head's points on each level are sorted by their cell, stably;
-//         a pixel then reads the four cells around it, in order, and is written once. The opt-in
+//         same bits every time, each head's points are sorted by their cell, stably; a pixel then
+//         reads the four cells around it, in order, and is written once. The opt-in
 //         adds to f32 sums with atomics instead.
 #include <stdexcept>
 
@@ -18,6 +18,12 @@ namespace {
 
 using Op = DeformableAttentionBackward;
 constexpr int kBlockThreads = 256;
+
+JAXOPS_DEVICE int level_of(const Op& op, int point) {
+  int l = 0;
+  while (point >= op.levels[l].first_point + op.levels[l].points) ++l;
+  return l;
+}
 
 template <class T>
 struct PointKernel {
@@ -33,9 +39,7 @@ struct PointKernel {
     Index item = min(own, total - 1);
     const int t = static_cast<int>(points.split(item));
     const Index head = heads.split(item), row = queries.split(item) * op.heads + head;
-    int l = 0;
-    while (t >= op.levels[l].first_point + op.levels[l].points) ++l;
-    const Level& level = op.levels[l];
+    const Level& level = op.levels[level_of(op, t)];
     const Point point = PointRow(op, item, row)(t);
     const Cell cell(level, op.is_discrete, point.x, point.y);
     const T* value = item_of<T>(op.value, item) + head * op.width;
@@ -85,44 +89,22 @@ struct PointKernel {
 // A point's top left corner may lie one pixel outside its level.
 JAXOPS_INLINE int cell_count(const Level& level) { return (level.rows + 1) * (level.columns + 1); }
 
-// The workspace of an item. For each head, it has four integers a point for the sort, and then for
-// each level where each cell's points start, and where the last one's end.
-struct Sorted {
-  Tensor rows;
-  Index per_head;
-  Index starts[kMostLevels];
-
-  JAXOPS_DEVICE int* head(Index item, Index h) const {
-    return item_of<int>(rows, item) + h * per_head;
-  }
-  // An entry's value is `query * points + point`, within its level.
-  JAXOPS_DEVICE Entry* entries(const Op& op, Index item, Index h, int l) const {
-    return reinterpret_cast<Entry*>(head(item, h)) + 2 * op.queries * op.levels[l].first_point;
-  }
-};
-
-struct SortKernel {
-  static constexpr int kThreads = kSortThreads, kBlocks = 1;
+// The cells of all levels are numbered in turn. A point that lies in none has the number after
+// them.
+struct CellKey {
   Op op;
-  Sorted sorted;
-  Divisor levels, heads;
+  int first_cells[kMostLevels + 1];
+  Divisor points;
 
-  JAXOPS_DEVICE void operator()(Index item) const {
-    const int l = static_cast<int>(levels.split(item));
-    const Index head = heads.split(item);
+  // Entry `i` is point `i % points` of query `i / points`.
+  JAXOPS_DEVICE int operator()(Index item, Index head, int i) const {
+    Index query = i;
+    const int t = static_cast<int>(points.split(query)), l = level_of(op, t);
     const Level& level = op.levels[l];
-    const int count = static_cast<int>(op.queries) * level.points, cells = cell_count(level);
-    Entry* entries = sorted.entries(op, item, head, l);
-    stable_sort(entries, entries + count, count, cells, [&](int i) {
-      const int query = i / level.points, t = level.first_point + i % level.points;
-      const Point point = PointRow(op, item, query * op.heads + head)(t);
-      const Cell cell(level, op.is_discrete, point.x, point.y);
-      return Entry{cell.corners ? (cell.top + 1) * (level.columns + 1) + cell.left + 1 : cells, i};
-    });
-    int* starts = sorted.head(item, head) + sorted.starts[l];
-    for (int cell = thread(); cell <= cells; cell += kThreads) {
-      starts[cell] = first_from(entries, count, cell);
-    }
+    const Point point = PointRow(op, item, query * op.heads + head)(t);
+    const Cell cell(level, op.is_discrete, point.x, point.y);
+    if (!cell.corners) return first_cells[op.depth];
+    return first_cells[l] + (cell.top + 1) * (level.columns + 1) + cell.left + 1;
   }
 };
 
@@ -132,8 +114,8 @@ template <class T>
 struct PixelKernel {
   static constexpr int kThreads = kBlockThreads, kBlocks = 2, N = kPerChunk<T>;
   Op op;
-  Sorted sorted;
-  int l, across, ways;
+  SortedLists sorted;
+  int l, first_cell, across, ways;
   Divisor tiles, heads, columns, rows, points;
   Index total;
 
@@ -145,8 +127,8 @@ struct PixelKernel {
     const Index head = heads.split(item), x = columns.split(item), y = rows.split(item);
     const int way = thread() / across & (ways - 1);
     const int count = own < total ? remaining(op.width, channel, N) : 0;
-    const Entry* entries = sorted.entries(op, item, head, l);
-    const int* starts = sorted.head(item, head) + sorted.starts[l] + y * (level.columns + 1) + x;
+    const Entry* entries = sorted.entries(item, head);
+    const int* starts = sorted.starts(item, head) + first_cell + y * (level.columns + 1) + x;
     const PointRow first(op, item, head);
     const T* cotangent = item_of<T>(op.cotangent, item) + head * op.width + channel;
 
@@ -157,7 +139,7 @@ struct PixelKernel {
       const int middle = pair[1], end = count > 0 ? pair[2] : 0;
       for (int i = pair[0] + way; i < end; i += ways) {
         Index query = entries[i].value;
-        const int t = level.first_point + static_cast<int>(points.split(query));
+        const int t = static_cast<int>(points.split(query));
         const auto g = Chunk<T>::load(cotangent + query * op.heads * op.width, count);
         const Point point = first.after(query * op.heads * op.points)(t);
         const Cell cell(level, op.is_discrete, point.x, point.y);
@@ -181,15 +163,12 @@ void by_sorting(Context& context, const Op& op) {
   if (op.queries * op.points > kMostEntries) {
     throw std::invalid_argument("on a GPU, a head may have at most 2^30 points over all queries");
   }
-  Sorted sorted{{}, 4 * op.queries * op.points, {}};
-  for (int l = 0; l < op.depth; ++l) {
-    sorted.starts[l] = sorted.per_head;
-    sorted.per_head += cell_count(op.levels[l]) + 1;
-  }
-  sorted.per_head = round_up(sorted.per_head, 4);
-  sorted.rows = context.take_rows(op.value, op.heads * sorted.per_head, DType::kF32);
-  launch(context, SortKernel{op, sorted, op.depth, op.heads}, op.items * op.heads * op.depth,
-         kSortThreads, sort_bytes(context));
+  CellKey key{op, {}, op.points};
+  int* cells = key.first_cells;
+  for (int l = 0; l < op.depth; ++l) cells[l + 1] = cells[l] + cell_count(op.levels[l]);
+  const SortedLists sorted(context, op.value, op.items, op.heads,
+                           static_cast<int>(op.queries * op.points), cells[op.depth], 1);
+  sorted.sort(context, key);
   with_element(op.d_value, [&](auto element) {
     using Kernel = PixelKernel<decltype(element)>;
     const Index chunks = ceil_div(op.width, Kernel::N);
@@ -202,8 +181,8 @@ void by_sorting(Context& context, const Op& op) {
       const int ways =
           power_of_two_from(op.queries * level.points / (4 * pixels), context.warp_size() / across);
       launch(context,
-             Kernel{op, sorted, l, across, ways, tiles, op.heads, level.columns, level.rows,
-                    level.points, total},
+             Kernel{op, sorted, l, cells[l], across, ways, tiles, op.heads, level.columns,
+                    level.rows, op.points, total},
              ceil_div(total, kBlockThreads / (across * ways)), kBlockThreads);
     }
   });

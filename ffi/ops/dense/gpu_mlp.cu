@@ -19,6 +19,7 @@ struct Layers {
 template <class T, int kWidth>
 struct MlpTask {
   using Shape = Chain<T, kWidth, kWidth, false>;
+  static constexpr Index begin = 0;
   const Layer &up, &down;
   const Index item, end;
   const int rows;

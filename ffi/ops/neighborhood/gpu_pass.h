@@ -40,7 +40,7 @@ class PassBlock {
   using Layout = typename Path<T>::Layout;
   using Own = FactorTile<T, kLines, kDepth, true>;
   using Other = FactorTile<T, kStep, kDepth, true>;
-  using Mixed = FactorTile<T, kSlice, kStep, false>;
+  using Mixed = FollowingTile<T, kSlice, kStep>;
   using Middle = Sums<T>[1][kStep / kSide];
 
   // What a line of either kind is. Its `pixel` is -1 if it is none.
@@ -199,6 +199,9 @@ class PassBlock {
         stage_lines(own, owns_keys(), of_values, first);
         stage_lines(other, !owns_keys(), of_values, first);
         wait_copies<0>();
+        round_own(own);
+        round_own(other);
+        if (mixes && of_values == 0 && first == 0) round_own(mixed);
         sync_block();
         multiply<T, kDepth>(s, own, warp() * kSide, other, 0);
         sync_block();

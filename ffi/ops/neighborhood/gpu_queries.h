@@ -25,16 +25,12 @@ struct Query {
 // A key of the sort is `tile * area + pixel of the tile`. NaN points have the one after the last.
 // The forward pass sorts whole points, by their first corner. The backward pass sorts corners.
 struct Queries {
-  Tensor sorted;  // For each item: the entries, as many spare ones, and where each tile's start.
-  int count;      // Of the entries.
+  SortedLists sorted;  // One for each item, with a bin for each tile.
+  int count;           // Of the entries.
   int area, per_entry;
 
-  JAXOPS_DEVICE Entry* entries(Index item) const {
-    return reinterpret_cast<Entry*>(item_of<int>(sorted, item));
-  }
-  JAXOPS_DEVICE int* starts(Index item) const {
-    return item_of<int>(sorted, item) + 4 * Index{count};
-  }
+  JAXOPS_DEVICE Entry* entries(Index item) const { return sorted.entries(item, 0); }
+  JAXOPS_DEVICE int* starts(Index item) const { return sorted.starts(item, 0); }
   JAXOPS_DEVICE int key_of(const Neighborhood& op, int y, int x) const {
     return op.tile_of(y, x) * area + y % op.down.tile * op.across.tile + x % op.across.tile;
   }
@@ -60,35 +56,26 @@ struct Queries {
   }
 };
 
-struct CornerSortKernel {
-  static constexpr int kThreads = kSortThreads, kBlocks = 1;
+struct CornerKey {
   Neighborhood op;
   Queries queries;
 
-  JAXOPS_DEVICE void operator()(Index item) const {
-    Entry* entries = queries.entries(item);
-    const int count = queries.count, tiles = op.tiles(), beyond = tiles * queries.area;
-    stable_sort(entries, entries + count, count, beyond, [&](int i) {
-      const int number = i * queries.per_entry;
-      const Corners point = read_point(op, item, number / 4);
-      const int y = point.down.pixel(number / 2 % 2), x = point.across.pixel(number % 2);
-      return Entry{point.is_nan ? beyond : queries.key_of(op, y, x), i};
-    });
-    for (int tile = thread(); tile <= tiles; tile += kThreads) {
-      queries.starts(item)[tile] = first_from(entries, count, tile * queries.area);
-    }
+  JAXOPS_DEVICE int operator()(Index item, Index, int i) const {
+    const int number = i * queries.per_entry;
+    const Corners point = read_point(op, item, number / 4);
+    const int y = point.down.pixel(number / 2 % 2), x = point.across.pixel(number % 2);
+    return point.is_nan ? op.tiles() * queries.area : queries.key_of(op, y, x);
   }
 };
 
 inline Queries list_queries(Context& context, const Neighborhood& op, int per_entry) {
-  Queries queries{absent(op.q), 4 / per_entry * op.points, op.down.tile * op.across.tile,
-                  per_entry};
+  Queries queries{{}, 4 / per_entry * op.points, op.down.tile * op.across.tile, per_entry};
   if (Index{op.tiles()} * queries.area > kMostEntries) {
     throw std::invalid_argument("the fine map is too large for a GPU");
   }
   if (!op.samples) return queries;
-  queries.sorted = context.take_rows(op.q, 4 * Index{queries.count} + op.tiles() + 1, DType::kF32);
-  launch(context, CornerSortKernel{op, queries}, op.items, kSortThreads, sort_bytes(context));
+  queries.sorted = SortedLists(context, op.q, op.items, 1, queries.count, op.tiles(), queries.area);
+  queries.sorted.sort(context, CornerKey{op, queries});
   return queries;
 }
 

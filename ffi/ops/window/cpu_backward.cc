@@ -1,21 +1,10 @@
-// The gradients of a window block, CPU. backward.h has the algorithm.
+// The gradients of a window block, CPU. cpu_gradient.h has the algorithm.
 //
 // Tiling: a task is a run of tiles, which share scratch that stays in L2, and has its own partial
 //         sums. Lanes run along a token's channels, so that a weight's gradient is a plain product.
 //         Each matrix, and its transpose, is packed into panels once a call.
-#include "ffi/cpu/fp8.h"
-#include "ffi/cpu/panels.h"
 #include "ffi/cpu/sums.h"
-
-#define JAXOPS_BACK_END JAXOPS_VARIANT
-#define JAXOPS_STEP inline
-
-namespace jaxops::JAXOPS_VARIANT {
-JAXOPS_INLINE float reciprocal(float x) { return 1.0f / x; }
-JAXOPS_INLINE float inverse_root(float x) { return 1.0f / __builtin_sqrtf(x); }
-}  // namespace jaxops::JAXOPS_VARIANT
-
-#include "ffi/ops/window/backward.h"
+#include "ffi/ops/window/cpu_gradient.h"
 
 namespace jaxops::JAXOPS_VARIANT {
 namespace {
@@ -89,8 +78,6 @@ class Panels {
 
 class Engine {
  public:
-  static constexpr bool kPrefetches = true;
-
   Engine(const Panels& panels, const TilePlan& plan, Scratch& scratch)
       : panels_(panels), transposed_(take_tile(plan.head, plan.side, scratch)) {}
 

@@ -1,8 +1,9 @@
 // A window layer, GPU.
 //
 // What:   any of the stages in op.h, from one read of the maps to one write.
-// Tiling: see gpu_tile.h. Weights are read where they lie, through the caches; see patch.h. Widths
-//         are run-time values, so there is one kernel for each type of factor.
+// Tiling: see gpu_tile.h. Weights are read where they lie, through the caches; see patch.h. So they
+//         must come rounded, if they are FP8 or TF32. Widths are run-time values, so there is one
+//         kernel for each type of factor.
 // Teams:  a block has the fewest that hold its channels. Where the blocks would leave processors
 //         idle it has the most that fit, which is the *wide* schedule.
 #include <cmath>
@@ -66,7 +67,10 @@ struct WindowStages : WindowBlockStages<T> {
 
   // Makes the expanded map the shared factor. Each warp of a team does one corner of every cell.
   JAXOPS_DEVICE void expand(const Grid& g) {
-    T* cells = this->template slot<T>(0, 0, 0);
+    auto cells = [&](int group) {
+      T* first = this->template slot_data<T>(0, 0, 0);
+      return SharedLines<T>{first + group * kSide * kGroup, 0, kSide * kGroup};
+    };
     JAXOPS_ROLLED
     for (int group = this->warp_; group * kGroup < op.low; group += threads() / kWarp) {
       Wide x;
@@ -76,20 +80,14 @@ struct WindowStages : WindowBlockStages<T> {
             Index{g.down.coarse_source(s.y)} * (op.columns / 2) + g.across.coarse_source(s.x);
         x.rows[r] = read(op.coarse[g.item], pixel, op.low, group, s.exists);
       }
-      x.put(cells + group * kSide * kGroup);
+      x.put(cells(group));
     }
     sync_block();
     const int quadrant = top() / kSide, groups = groups_in(op.channels);
     JAXOPS_ROLLED
     for (int group = this->team(); group < groups; group += this->teams()) {
-      const int output = quadrant * groups + group;
-      Wide x = this->bias(op.expand, output);
-      JAXOPS_ROLLED
-      for (int input = 0; input * kGroup < op.low; ++input) {
-        x.template multiply<kGroup>(cells + input * kSide * kGroup,
-                                    this->weights(op.expand, input, output * kGroup));
-      }
-      x.put(factor(group), [&](int r) { return this->token_of(Wide::row(r), quadrant); });
+      this->dense(op.expand, quadrant * groups + group, op.low, cells(0))
+          .put(factor(group, 0), [&](int cell) { return this->token_of(cell, quadrant); });
     }
     sync_block();
   }
@@ -121,7 +119,7 @@ struct WindowStages : WindowBlockStages<T> {
       each_own(width, [&](Wide& x, int group) {
         x.rows[r] = read(op.x[g.item], pixel, width, group, is_real && op.x);
         if (!op.low) return;
-        const Run added = Wide::read(factor(group) + token(r) * kGroup);
+        const Run added = Wide::read(factor(group, 0), token(r));
         JAXOPS_EACH(i, kRun) x.rows[r][i] = to_f16(x.rows[r][i] + added[i]);
       });
     }
@@ -165,18 +163,13 @@ struct WindowStages : WindowBlockStages<T> {
     const int groups = groups_in(op.outputs);
     JAXOPS_ROLLED
     for (int group = this->warp_; group * kGroup < op.merged_width; group += threads() / kWarp) {
-      Wide x = this->bias(op.merge, group);
+      Wide x{};
       JAXOPS_ROLLED
       for (int quadrant = 0; quadrant < 4; ++quadrant) {
-        int lines[kRows];
-        JAXOPS_EACH(r, kRows) lines[r] = this->token_of(Wide::row(r), quadrant);
-        JAXOPS_ROLLED
-        for (int input = 0; input < groups; ++input) {
-          x.template multiply<kGroup>(
-              factor(input), [&](int r) { return lines[r]; },
-              this->weights(op.merge, quadrant * groups + input, group * kGroup));
-        }
+        x.multiply_slabs(factor(0, 0), this->weights(op.merge, group, quadrant * groups), groups,
+                         [&](int cell) { return this->token_of(cell, quadrant); });
       }
+      x.add_to_rows(this->bias(op.merge, group));
       if constexpr (kIsFp8) x.apply([](float z) { return round_to_fp8(clip(z, kMergeBound)); });
       JAXOPS_EACH(r, kRows) {
         const Spot s = spot(g, this->token_of(Wide::row(r), 0));
@@ -222,16 +215,16 @@ void launch_window(const Context& context, const WindowLayer& op) {
   const int span = power_of_two_from(max(op.tokens(), kSide), kTileTokens);
   const Index across = op.most_windows(0), windows = across * op.most_windows(1);
   const Index tiles = ceil_div(windows, kTileTokens / span), blocks = op.items * tiles;
-  // With heads wider than a group, the number of teams would change the order of a sum.
-  if (op.heads && op.head_width <= kGroup && blocks <= context.processors()) {
+  // With scales, or heads wider than a group, the number of teams would change the order of a sum.
+  if (op.heads && op.head_width <= kGroup && !op.branch_scales && blocks <= context.processors()) {
     while (fits(teams + 1)) ++teams;
   }
   const bool is_softmax = op.weighting() == Weighting::kSoftmax;
   const float scale = is_softmax ? 1.0f / std::sqrt(static_cast<float>(op.head_width)) : 1.0f;
   const int reciprocal = ceil_div(1 << 16, op.window);
   launch(context,
-         WindowKernel<T>{
-             {op, span, __builtin_ctz(span), groups, scale, windows, tiles, across, reciprocal}},
+         WindowKernel<T>{{op, span, __builtin_ctz(span), groups, teams, scale, windows, tiles,
+                          across, reciprocal}},
          blocks, teams * kTeamWarps * context.warp_size(), WindowTile<T>::bytes_for(groups, teams));
 }
 
@@ -239,9 +232,9 @@ void launch_window(const Context& context, const WindowLayer& op) {
 
 void run(const WindowLayer& op, Context& context) {
   if (op.rounds_to_fp8()) {
-    if (op.matrices.base.dtype != DType::kE4M3)
-      throw std::invalid_argument("`matrices` must be e4m3");
-    return launch_window<E4M3>(context, op);
+    if (op.matrices.base.dtype != (kIsNvidia ? DType::kF16 : DType::kE4M3))
+      throw std::invalid_argument("`matrices` must be f16 on NVIDIA's chips, and else e4m3");
+    return launch_window<Fp8>(context, op);
   }
   if (op.matrices.base.dtype == DType::kE4M3)
     throw std::invalid_argument("this kind takes no e4m3");

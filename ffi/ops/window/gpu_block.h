@@ -2,7 +2,7 @@
 //
 // Heads, and groups of the hidden layer, are dealt to the teams in rounds. Each team leaves its
 // result in its first slot, and then every team adds all those, in order, to its own channels. So
-// the number of teams changes no sum's order, and no bit.
+// the number of teams changes no sum's order, and no bit, unless the branches are scaled.
 #pragma once
 
 #include "ffi/ops/window/gpu_tile.h"
@@ -39,21 +39,14 @@ struct WindowBlockStages : WindowTile<T> {
   }
   JAXOPS_DEVICE bool pools() const { return !kIsFp8 && op.pools; }
 
-  template <class Element>
-  JAXOPS_DEVICE Element* own_slot() const {
-    return this->template slot<Element>(0, team(), top());
-  }
-
-  static JAXOPS_DEVICE void add(Wide& x, float scale, const Wide& term) {
-    JAXOPS_EACH(r, kRows)
-      JAXOPS_EACH(i, kRun) x.rows[r][i] += scale * term.rows[r][i];
-  }
+  JAXOPS_DEVICE SharedLines<T> own_slot() const { return this->slot(0, team(), top()); }
 
   // Adds the bias of a branch's last layer, and returns the branch's scale.
   JAXOPS_DEVICE float start_branch(int branch, const PackedLayer& last) {
     const float scale =
         op.branch_scales ? load_one(op.branch_scales[this->origin().item], branch, true) : 1.0f;
-    each_own(op.outputs, [&](Wide& x, int group) { add(x, scale, this->bias(last, group)); });
+    each_own(op.outputs,
+             [&](Wide& x, int group) { x.add_to_rows(this->bias(last, group), scale); });
     return scale;
   }
 
@@ -65,7 +58,7 @@ struct WindowBlockStages : WindowTile<T> {
   template <class Term>
   JAXOPS_DEVICE Floats<kRows> row_sums(int width, int pass, const Term& term) {
     constexpr int kGroups = kOwnGroups * Tile::kMostTeams;
-    float* sums = this->template slot<float>(0, 0, top()) + pass * kSide * kGroups;
+    float* sums = this->template slot_data<float>(0, 0, top()) + pass * kSide * kGroups;
     each_own(width, [&](const Wide& x, int group) {
       const int count = width - group * kGroup - Wide::column();
       JAXOPS_EACH(r, kRows) {
@@ -103,7 +96,7 @@ struct WindowBlockStages : WindowTile<T> {
           x.rows[r][i] = blank >> r & 1 ? 0.0f : y;
         }
       }
-      x.put(factor(group) + top() * kGroup);
+      x.put(factor(group, top()));
     });
     sync_both();
   }
@@ -118,7 +111,7 @@ struct WindowBlockStages : WindowTile<T> {
     for (int quadrant = 0; quadrant < 4; ++quadrant) {
       JAXOPS_EACH(r, kRows) {
         const int mate = this->cell_mate(first + Wide::row(r), quadrant);
-        const auto x = Wide::read(this->template slot<T>(0, team(), mate));
+        const auto x = Wide::read(this->slot(0, team(), 0), mate);
         JAXOPS_EACH(i, kRun) peak.rows[r][i] = larger(x[i], peak.rows[r][i]);
       }
     }
@@ -131,7 +124,7 @@ struct WindowBlockStages : WindowTile<T> {
     JAXOPS_ROLLED
     for (int i = 0; i < kOwnGroups; ++i) {
       const int group = team() + i * teams();
-      dense(op.shortcut, group * kGroup < op.outputs ? group : 0, op.channels).put(own_slot<T>());
+      dense(op.shortcut, group * kGroup < op.outputs ? group : 0, op.channels).put(own_slot());
       this->own[0] = this->own[1];
       this->own[1] = pool_slot();
     }
@@ -140,21 +133,23 @@ struct WindowBlockStages : WindowTile<T> {
   // Adds the first `count` teams' slots, times a layer's input groups `first`, `first + step`, ...
   JAXOPS_DEVICE void add_slots(const PackedLayer& layer, int first, int step, int count,
                                float scale) {
-    JAXOPS_ROLLED
-    for (int other = 0; other < count && other < teams(); ++other) {
-      each_own(op.outputs, [&](Wide& x, int group) {
-        Wide term{};  // Apart from `x`, since FP8 instructions may sum with fewer bits than f32.
-        term.template multiply<kGroup>(this->template slot<T>(0, other, top()),
-                                       weights(layer, first + other * step, group * kGroup));
-        add(x, scale, term);
-      });
-    }
+    each_own(op.outputs, [&](Wide& x, int group) {
+      auto add_product = [&](Wide& sums) {
+        sums.multiply_slabs(this->slot(0, 0, top()), weights(layer, group, first, step),
+                            count < teams() ? count : teams());
+      };
+      if (!op.branch_scales) return add_product(x);
+      Wide term{};
+      add_product(term);
+      JAXOPS_EACH(r, kRows)
+        JAXOPS_EACH(i, kRun) x.rows[r][i] += scale * term.rows[r][i];
+    });
     sync_teams();
   }
 
   // Calls `body(patch, first_key)` for each 16 keys of this warp's window.
-  template <class Body>
-  JAXOPS_DEVICE void each_key_tile(Scores& scores, const Body& body) const {
+  template <class Tiles, class Body>
+  JAXOPS_DEVICE void each_key_tile(Tiles& scores, const Body& body) const {
     JAXOPS_EACH(tile, kTeamWarps) {
       if (tile * kSide < op.tokens()) body(scores[tile], tile * kSide);
     }
@@ -217,23 +212,10 @@ struct WindowBlockStages : WindowTile<T> {
     });
   }
 
-  // Leaves the transpose of this warp's values in its part of the second slot, as [32, 16 tokens].
-  JAXOPS_DEVICE void share_values(int group) const {
-    JAXOPS_ROLLED
-    for (int half = 0; half < kGroup; half += kSide) {
-      const int line = group * kGroup + half;
-      Narrow values;
-      JAXOPS_EACH(r, kRows) {
-        JAXOPS_EACH(i, Narrow::kRun)
-          values.rows[r][i] = vectors[op.qkv.bias + line + Narrow::row(r)];
-      }
-      JAXOPS_ROLLED
-      for (int input = 0; input * kGroup < op.channels; ++input) {
-        values.template multiply<kGroup>(weights(op.qkv, input, line),
-                                         factor(input) + top() * kGroup);
-      }
-      values.put(this->template slot<Soft>(1, team(), top()) + half * kSide);
-    }
+  // The part of a slot that belongs to the 16 tokens from `first` on. Their values wait in the
+  // second slot, transposed.
+  JAXOPS_DEVICE ShortLines<Soft> short_lines(int which, int first) const {
+    return {{}, this->template slot_data<Soft>(which, team(), first)};
   }
 
   // A head wider than a group passes through the slots a group at a time.
@@ -251,34 +233,35 @@ struct WindowBlockStages : WindowTile<T> {
         JAXOPS_ROLLED
         for (int part = 0; part <= key_slot && is_active; ++part) {
           dense(op.qkv, part * inner + head * chunks + chunk, op.channels)
-              .put(this->template slot<T>(part, team(), top()));
+              .put(this->slot(part, team(), top()));
         }
-        if (pools()) pool_slot().put(own_slot<T>());
+        if (pools()) pool_slot().put(own_slot());
         sync_window();
         each_key_tile(scores, [&](Narrow& s, int key) {
           if (!is_active) return;
-          s.template multiply<kGroup>(own_slot<T>(),
-                                      this->template slot<T>(key_slot, team(), first_key + key));
+          s.multiply(own_slot(), this->slot(key_slot, team(), first_key + key));
         });
         sync_window();
       }
       if (is_active) add_table(scores, head);
       if (is_active && op.parts > 1) weigh(scores, dropped);
+      Chunk<Soft, Narrow::kRun> shares[kTeamWarps][kRows];  // They take fewer registers.
+      JAXOPS_EACH(tile, kTeamWarps)
+        JAXOPS_EACH(r, kRows) shares[tile][r] = scores[tile].template rounded<Soft>(r);
 
       JAXOPS_ROLLED
       for (int chunk = 0; chunk < chunks; ++chunk) {
-        if (is_active) share_values((op.parts - 1) * inner + head * chunks + chunk);
+        if (is_active) {
+          dense(op.qkv, (op.parts - 1) * inner + head * chunks + chunk, op.channels)
+              .put_transposed(short_lines(1, top()));
+        }
         sync_window();
         if (is_active) {
           Wide mixed{};
-          each_key_tile(scores, [&](const Narrow& p, int key) {
-            p.put(own_slot<Soft>());
-            sync_warp();
-            mixed.template multiply<kSide>(own_slot<Soft>(),
-                                           this->template slot<Soft>(1, team(), first_key + key));
-            sync_warp();
+          each_key_tile(shares, [&](const auto& p, int key) {
+            mixed.multiply_result(p, short_lines(1, first_key + key), short_lines(0, top()));
           });
-          mixed.put(own_slot<T>());
+          mixed.put(own_slot());
         }
         sync_both();
         add_slots(op.projection, round * chunks + chunk, chunks, op.heads - round, scale);
@@ -300,7 +283,7 @@ struct WindowBlockStages : WindowTile<T> {
             return z * (0.5f + c * (SoftGate::kLinear - SoftGate::kSquare * fabsf(c)));
           });
         }
-        hidden.put(own_slot<T>());
+        hidden.put(own_slot());
       }
       sync_teams();
       add_slots(op.down, round, 1, groups - round, scale);

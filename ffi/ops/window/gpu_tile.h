@@ -24,7 +24,7 @@ JAXOPS_INLINE int groups_in(int width) { return (width + kGroup - 1) / kGroup; }
 // What the host works out.
 struct WindowPlan {
   WindowLayer op;
-  int span, span_bits, factor_groups;
+  int span, span_bits, factor_groups, teams;
   float query_scale;
   Index windows;
   Divisor tiles, across;
@@ -33,7 +33,7 @@ struct WindowPlan {
 
 template <class T>
 struct WindowTile {
-  static constexpr bool kIsFp8 = std::is_same_v<T, E4M3>;
+  static constexpr bool kIsFp8 = std::is_same_v<T, Fp8>;
   using Soft = std::conditional_t<kIsFp8, F16, T>;  // The type of attention's weights and values.
   using Wide = Patch<Path<Multiplied<T>>, 2>;
   using Narrow = Patch<Path<Multiplied<T>>, 1>;
@@ -48,7 +48,7 @@ struct WindowTile {
   const WindowLayer& op;
   const unsigned warp_ = uniform(warp());
   const Index block;
-  const T* matrices;
+  T* matrices;
   const float* vectors;
   Wide own[kOwnGroups];
 
@@ -69,20 +69,25 @@ struct WindowTile {
     return {item, tile * (kTileTokens >> plan.span_bits)};
   }
 
-  static JAXOPS_DEVICE int teams() { return threads() / (kTeamWarps * kWarp); }
+  JAXOPS_DEVICE int teams() const { return plan.teams; }
   JAXOPS_DEVICE int team() const { return warp_ / kTeamWarps; }
   // This warp's first token, and the one in a lane's row `r`.
   JAXOPS_DEVICE int top() const { return warp_ % kTeamWarps * kSide; }
   JAXOPS_DEVICE int token(int r) const { return top() + Wide::row(r); }
 
-  static JAXOPS_DEVICE T* factor(int group) {
-    return reinterpret_cast<T*>(shared_memory()) + group * kSlab;
+  // From a group on, and from token `first` on.
+  static JAXOPS_DEVICE SharedLines<T> factor(int group, int first) {
+    return {reinterpret_cast<T*>(shared_memory()) + group * kSlab + first * kGroup, first, kSlab};
   }
   // From token `first` on. A token's place does not depend on the type that it is used for.
   template <class Element>
-  JAXOPS_DEVICE Element* slot(int which, int team, int first) const {
-    Soft* slots = reinterpret_cast<Soft*>(factor(plan.factor_groups));
+  JAXOPS_DEVICE Element* slot_data(int which, int team, int first) const {
+    Soft* slots = reinterpret_cast<Soft*>(factor(plan.factor_groups, 0).data);
     return reinterpret_cast<Element*>(slots + (2 * team + which) * kSlab + first * kGroup);
+  }
+  // The next slab is the next team's.
+  JAXOPS_DEVICE SharedLines<T> slot(int which, int team, int first) const {
+    return {slot_data<T>(which, team, first), first, 2 * kSlab * sizeof(Soft) / sizeof(T)};
   }
 
   // Waits for the warps that have the same tokens, for those of the same window, or for both.
@@ -101,32 +106,35 @@ struct WindowTile {
   }
 
   JAXOPS_DEVICE void share_own(int width) {
-    each_own(width, [&](const Wide& x, int group) { x.put(factor(group) + top() * kGroup); });
+    each_own(width, [&](const Wide& x, int group) { x.put(factor(group, top())); });
   }
 
-  // A layer's lines from `line` on, for one group of its inputs.
-  JAXOPS_DEVICE const T* weights(const PackedLayer& layer, int input, int line) const {
-    return matrices + (static_cast<unsigned>(layer.matrix) +
-                       (input * static_cast<unsigned>(layer.lines) + line) * kGroup);
+  // A group of a layer's outputs, for every `step`th group of its inputs from `input` on.
+  JAXOPS_DEVICE GlobalLines<T> weights(const PackedLayer& layer, int group, int input = 0,
+                                       int step = 1) const {
+    const unsigned slab = static_cast<unsigned>(layer.lines) * kGroup;
+    return {
+        {},
+        matrices + (static_cast<unsigned>(layer.matrix) + input * slab + group * kGroup * kGroup),
+        static_cast<int>(step * slab)};
   }
 
-  JAXOPS_DEVICE Wide bias(const PackedLayer& layer, int group) const {
-    return Wide::of_rows(Wide::read(vectors + layer.bias + group * kGroup));
+  JAXOPS_DEVICE typename Wide::Run bias(const PackedLayer& layer, int group) const {
+    return Wide::read(vectors + layer.bias + group * kGroup);
   }
 
-  // A group of a layer's outputs, for the tokens `line(r)` of the shared factor.
-  template <class Line>
+  // A group of a layer's outputs. The bias comes last: as the first sums, it would be in the wrong
+  // registers for the matrix instructions.
   JAXOPS_DEVICE Wide dense(const PackedLayer& layer, int group, int inputs,
-                           const Line& line) const {
-    Wide sums = bias(layer, group);
-    JAXOPS_ROLLED
-    for (int input = 0; input * kGroup < inputs; ++input) {
-      sums.template multiply<kGroup>(factor(input), line, weights(layer, input, group * kGroup));
-    }
+                           const SharedLines<T>& x) const {
+    Wide sums{};
+    sums.multiply_slabs(x, weights(layer, group), groups_in(inputs));
+    sums.add_to_rows(bias(layer, group));
     return sums;
   }
+  // For this warp's tokens of the shared factor.
   JAXOPS_DEVICE Wide dense(const PackedLayer& layer, int group, int inputs) const {
-    return dense(layer, group, inputs, [&](int r) { return token(r); });
+    return dense(layer, group, inputs, factor(0, top()));
   }
 
   JAXOPS_DEVICE int in_window(int token) const { return token & (plan.span - 1); }

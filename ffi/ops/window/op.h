@@ -252,4 +252,4 @@ using TokenEmbed = WindowLayer;
   X(patch_merge, PatchMerge)     \
   X(token_embed, TokenEmbed)     \
   X(window_block, WindowBlock)   \
-  X(window_block_backward, WindowBlockBackward)
+  JAXOPS_CPU_ONLY(X, window_block_backward, WindowBlockBackward)

@@ -39,6 +39,7 @@ def _timed(q: int, k: int, h: int, d: int, suffix: str = "", **more: Any) -> Sam
 
 _MASKS = {"bias": normal(3, 4, 5), "mask": flags(8, 1, 4, 5), "key_valid": flags(8, 5)}
 _RUN_LEFT_OUT = abs(np.arange(170) - 95) > 45
+_FULL_MEMORY = np.arange(28736) < 28700
 ATTENTION = {
     FIRST: [attention("masked", (8,), 4, 5, 3, 7, 2, **_MASKS)],
     CONFORMANCE: [
@@ -61,6 +62,8 @@ ATTENTION = {
         attention("heads-of-256", (), 40, 70, 1, 256, 200, bias=normal(70)),
         attention("many-keys", (), 21, 1100, 1, 8, 8, bias=normal(21, 1100)),
         attention("items", (65,), 2, 3, 3, 7, 7),
+        attention("unmasked-steps", (), 140, 200, 1, 96, 88, key_valid=flags(200)),
+        attention("causal-splits", (), 600, 600, 1, 8, 8, is_causal=True),
     ],
     VERIFY: [
         attention(
@@ -79,6 +82,8 @@ ATTENTION = {
         attention("heads of 96", (2,), 150, 200, 2, 96, 96),
         attention("heads of 128", (2,), 150, 200, 2, 128, 128),
         attention("heads of 256", (2,), 150, 200, 2, 256, 200),
+        attention("split keys, narrow", (), 40, 600, 1, 256, 64, key_valid=flags(600)),
+        attention("narrow values", (), 70, 130, 1, 128, 40, key_valid=flags(130)),
     ],
     BENCHMARK | GRADIENTS: [_timed(4096, 4096, 4, 96)],
     BENCHMARK: [_timed(8, 4096, 8, 16)],
@@ -86,10 +91,13 @@ ATTENTION = {
         _timed(4096, 8, 8, 16),
         attention("64 of 49x49, bias", (64,), 49, 49, 3, 32, 32, bias=normal(1, 3, 49, 49)),
     ],
-    Tag.GPU_TABLE: [
+    Tag.GPU_TABLE | GRADIENTS: [
+        attention("SAM 2's memory", (1,), 4096, 28736, 1, 256, 64, key_valid=_FULL_MEMORY),
         _timed(4096, 4096, 8, 64, ", causal", is_causal=True),
+        _timed(4096, 4096, 8, 32),
         _timed(4096, 4096, 4, 128),
         _timed(4096, 4096, 1, 256),
+        attention("512 of 49x49, bias", (512,), 49, 49, 3, 32, 32, bias=normal(1, 3, 49, 49)),
     ],
 }
 WINDOW_ATTENTION = {

@@ -101,6 +101,7 @@ LINEAR = {
     Tag.GPU_TABLE: [
         linear("16384x192x192", (16384,), 192, 192),
         linear("4096x384x1152, norm", (4096,), 384, 1152, "bias", "norm"),
+        linear("65536x96x384, norm, GELU", (65536,), 96, 384, "bias", "norm", activation="gelu"),
     ],
 }
 MLP = {
@@ -121,5 +122,5 @@ MLP = {
     BENCHMARK: [_pre_norm(65536, 96, 384)],
     BENCHMARK | GRADIENTS: [_pre_norm(4096, 384, 1536)],
     Tag.CPU_TABLE: [_pre_norm(8, 512, 2048)],
-    Tag.GPU_TABLE: [_pre_norm(16384, 192, 768)],
+    Tag.GPU_TABLE: [_pre_norm(65536, 64, 256), _pre_norm(16384, 192, 768)],
 }

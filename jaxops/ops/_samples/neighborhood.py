@@ -5,15 +5,18 @@ from typing import Any
 from jaxops._core.samples import (
     CONFORMANCE,
     FIRST,
+    GRADIENTS,
     HEAVY,
     VERIFY,
     Sample,
+    Tag,
     normal,
     sample,
 )
 
 # Multiples of 2^-7 lie between the same pixels however a device rounds.
 _EXACT = {"scale": 0.25, "step": 2**-7, "dtype": "float32"}
+_NAF = 4, 64, 256
 
 
 def neighborhood(
@@ -57,6 +60,7 @@ UPSAMPLE = {
         neighborhood("whole ratio", (48, 80), (3, 10), (2, 64, 136), 3, "zero"),
         neighborhood("uneven", (25, 31), (10, 9), (2, 64, 136), 9),
     ],
+    Tag.GPU_TABLE | GRADIENTS: [neighborhood("256x256 from 32x32", (256, 256), (32, 32), _NAF, 9)],
 }
 SAMPLE = {
     FIRST: [neighborhood("small", (6, 7), (3, 4), (2, 3, 5), 3, "zero", 5, items=(8,))],
@@ -70,5 +74,8 @@ SAMPLE = {
             "whole ratio", (80, 80), (10, 10), (2, 64, 136), 9, "shift", 600, (), **_EXACT
         ),
         neighborhood("uneven, zeros", (25, 31), (10, 9), (2, 64, 136), 5, "zero", 70, (), **_EXACT),
+    ],
+    Tag.GPU_TABLE | GRADIENTS: [
+        neighborhood("30,000 points", (512, 512), (64, 64), _NAF, 9, points=30_000)
     ],
 }

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxops._core.samples import (
+    BENCHMARK,
     CONFORMANCE,
     FIRST,
     HEAVY,
@@ -102,6 +103,11 @@ def _embed(label: str, x: tuple, outputs: int, **more: Any) -> Sample:
     return stage("token_embed", label, x, (x[-1], outputs), **more)
 
 
+def _timed(kind: str, side: int, c: int, window: int, heads: int, parts: int = 3) -> Sample:
+    label, x = f"{kind}, {side}x{side}x{c}", (8, side, side, c)
+    return block(label, kind, x, window, heads, 32, parts, hidden=4 * c)
+
+
 _MOVED: dict[str, Any] = {"offset": np.array([1, 3], "i4")}
 WINDOW_BLOCK = {
     FIRST: [
@@ -132,18 +138,24 @@ WINDOW_BLOCK = {
         ),
         block("fp8, decoder, 96", "fp8", (20, 24, 96), 4, 4, 32, 2, low=96, **_MOVED),
     ],
+    Tag.GPU_TABLE: [
+        *(_timed("swin", side, c, 7, c // 32) for side, c in ((224, 32), (112, 64), (56, 96))),
+        _timed("swin", 56, 128, 7, 4),
+        _timed("l2", 128, 64, 8, 2),
+        _timed("fp8", 128, 64, 4, 2, parts=2),
+    ],
 }
 PATCH_MERGE = {
     FIRST: [_merge("small", (8, 4, 6, 3), 5)],
     CONFORMANCE: [_merge("wide", (10, 18, 40), 70, bias=None)],
     VERIFY: [_merge("ragged", (2, 18, 22, 21), 50)],
-    Tag.CPU_TABLE: [_merge("256x256x32 to 64", (256, 256, 32), 64, bias=None)],
+    BENCHMARK: [_merge("256x256x32 to 64", (256, 256, 32), 64, bias=None)],
 }
 PATCH_EXPAND = {
     FIRST: [_expand("skip", (8, 2, 3, 5), 3)],
     CONFORMANCE: [_expand("bare", (5, 9, 70), 40, skip=None)],
     VERIFY: [_expand("with a skip", (9, 11, 64), 40)],
-    Tag.CPU_TABLE: [
+    BENCHMARK: [
         _expand("128x128x64 to 32", (128, 128, 64), 32, bias=None),
         _expand("32x32x512 to 256", (32, 32, 512), 256, bias=None),
     ],
@@ -155,5 +167,5 @@ TOKEN_EMBED = {
         _embed("no-items", (0, 3, 5, 4), 6),
     ],
     VERIFY: [_embed("one layer", (30, 33, 16), 32)],
-    Tag.CPU_TABLE: [_embed("512x512x16 to 32", (512, 512, 16), 32, bias=None)],
+    BENCHMARK: [_embed("512x512x16 to 32", (512, 512, 16), 32, bias=None)],
 }

@@ -61,6 +61,15 @@ def _outgrows_the_cache(kind: int, matrices: Any, **_: Any) -> bool:
     return kind in (SWIN, HIERA) and matrices.shape[-2] * matrices.shape[-1] > _MOST_CPU_WEIGHTS
 
 
+def _is_better_in_layers(kind: int, channels: int, dtype: Any, **o: Any) -> bool:
+    is_wide = channels > (64 if dtype == "float32" else 96)
+    return kind in (SWIN, HIERA) and (o["is_differentiated"] or o["pools"] or is_wide)
+
+
+def _is_better_plain(kind: int, channels: int, dtype: Any, **o: Any) -> bool:
+    return o["is_differentiated"] or (kind == L2 and channels > (64 if dtype == "float32" else 128))
+
+
 _window_block: Callable[..., Any] = declare(
     _OP,
     {
@@ -87,11 +96,20 @@ _window_block: Callable[..., Any] = declare(
         ),
         Rule(
             "gpu",
-            "for a block that pools, where the kernel would work out each cell four times",
-            lambda pools, **_: pools,
+            'for a "swin" or "hiera" block under a gradient, for which there is no backward '
+            "kernel; one that pools, where the kernel works out each cell four times; or one of "
+            "over 96 channels (64 in f32), where it reads too many weights for each window",
+            _is_better_in_layers,
             "parts",
         ),
+        Rule(
+            "gpu",
+            'for an "l2" or "fp8" block under a gradient, or an "l2" one of over 128 channels (64 '
+            "in f32), for the same reasons",
+            _is_better_plain,
+        ),
     ],
+    gpu_gain="since it reads the map once and writes it once",
 )
 
 

@@ -1,13 +1,13 @@
 """Declares an op that runs some of a window layer's stages."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxops._core.apply import define_op
 from jaxops._core.op import Decomposition, Op, Rule
@@ -28,10 +28,29 @@ def _dtypes(names: tuple[str, ...], x: Any = None, coarse: Any = None, **sizes: 
     return {name: made[name] for name in names if name in made}
 
 
-def _factor_dtype(role: str, kind: int, x: Any = None, coarse: Any = None, **_: Any) -> Any:
-    if role == "backward":
-        return jnp.float32
-    return FP8 if kind == FP8_KIND else (coarse if x is None else x).dtype
+def _for_gpu(
+    matrices: Array,
+    /,
+    is_nvidia: bool,
+    allows_tf32: bool,
+    kind: int,
+    x: Any = None,
+    coarse: Any = None,
+    **_: Any,
+) -> Array:
+    """The kernel multiplies the matrices from where they lie, so they are rounded here, once."""
+    if kind == FP8_KIND:
+        exact = matrices if matrices.dtype == FP8 else round_to_fp8(matrices.astype(jnp.float32))
+        return exact.astype(jnp.float16 if is_nvidia else FP8)  # See `Fp8` in ffi/gpu/lines.h.
+    matrices = matrices.astype((coarse if x is None else x).dtype)
+    if not (is_nvidia and allows_tf32 and matrices.dtype == jnp.float32):
+        return matrices
+    chunks = lax.reduce_precision(matrices, 8, 10).reshape(*matrices.shape[:-1], 4, 2, 4)
+    return chunks.swapaxes(-3, -2).reshape(matrices.shape)  # See `GlobalLines`.
+
+
+def _lacks_matrix_units(kind: int, dtype: Any, **facts: Any) -> bool:
+    return WITHOUT_MATRIX_UNITS.when(dtype=FP8 if kind == FP8_KIND else dtype, **facts)
 
 
 def _sizes(sizes: Mapping[str, int], **options: Any) -> dict[str, int]:
@@ -68,6 +87,7 @@ def declare(
     optional: tuple[str, ...] = (),
     decomposition: Decomposition | None = None,
     rules: Sequence[Rule] = (),
+    gpu_gain: str = "",
 ) -> Callable[..., Any]:
     """The op takes `inputs`, then the packed matrices and vectors, and a `Layout`'s options."""
     axes = {"out": "*b rows columns o", "merged": "*b y x m"}
@@ -87,10 +107,12 @@ def declare(
             reference.layer,
             samples,
             decomposition,
-            [WITHOUT_MATRIX_UNITS, *rules],
+            [replace(WITHOUT_MATRIX_UNITS, when=_lacks_matrix_units), *rules],
+            gpu_gain,
             multiplies=True,
             gpu_factors=("matrices",),
-            gpu_factor_dtype=_factor_dtype,
+            prepare_gpu_factor=_for_gpu,
+            is_coded=lambda kind, **_: kind == FP8_KIND,
             make_valid=_with_zero_padding,
         )
     )

@@ -5,6 +5,7 @@ With `fp8`, which is the default if the map or a weight is FP8, they round as an
 
 from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 from jaxtyping import Array, Float
@@ -27,17 +28,27 @@ def _is_wide(dtype: Any, **sizes: Any) -> bool:
     return is_f32 and 4 * sizes["channels"] * (sizes["low"] or sizes["merged"]) > 2**18
 
 
-_WIDE = [Rule("cpu", "for an f32 weight of more than 2^18 elements, which outgrows L2", _is_wide)]
-_patch_merge = declare("patch_merge", {"x": _FINE}, ("merged",), samples.PATCH_MERGE, rules=_WIDE)
-_patch_expand = declare(
+_WIDE = Rule("cpu", "for an f32 weight of more than 2^18 elements, which outgrows L2", _is_wide)
+_ONE_PRODUCT = Rule(
+    "gpu",
+    "under a gradient or without FP8, where it is little more than one product",
+    lambda kind, is_differentiated, **_: kind != FP8_KIND or is_differentiated,
+)
+_stage = partial(declare, gpu_gain="for FP8, since plain JAX holds those values in f32")
+_patch_merge = _stage(
+    "patch_merge", {"x": _FINE}, ("merged",), samples.PATCH_MERGE, rules=[_WIDE, _ONE_PRODUCT]
+)
+_patch_expand = _stage(
     "patch_expand",
     {"coarse": _COARSE, "x": _FINE},
     ("out",),
     samples.PATCH_EXPAND,
     ("x",),
-    rules=_WIDE,
+    rules=[_WIDE, _ONE_PRODUCT],
 )
-_token_embed = declare("token_embed", {"x": _FINE}, ("out",), samples.TOKEN_EMBED)
+_token_embed = _stage(
+    "token_embed", {"x": _FINE}, ("out",), samples.TOKEN_EMBED, rules=[_ONE_PRODUCT]
+)
 
 
 def _kind(op: str, fp8: bool | None, x: Array, weight: Array) -> int:

@@ -1,9 +1,9 @@
-// The memory of one tile of backward.h.
+// The memory of one tile of cpu_gradient.h.
 #pragma once
 
 #include "ffi/ops/window/op.h"
 
-namespace jaxops::JAXOPS_BACK_END {
+namespace jaxops::JAXOPS_VARIANT {
 
 constexpr int kTileTokens = 64;
 
@@ -50,4 +50,4 @@ struct TilePlan {
   }
 };
 
-}  // namespace jaxops::JAXOPS_BACK_END
+}  // namespace jaxops::JAXOPS_VARIANT

@@ -1,27 +1,30 @@
-// The gradients of a window block, on a tile of whole windows. One algorithm serves every back end.
+// The gradients of a window block, on a tile of whole windows.
 //
 // What:   the block is worked out again from its input, and then undone stage by stage. Nothing but
 //         the two maps and the sums of the weights' gradients lies outside the tile.
 // Layout: f32, a row for each token. Widths are padded as the packed weights are, with zeros, which
 //         keeps the gradients of that padding zero too. A row of scores is padded to 16 keys.
 //
-// The file that includes this defines JAXOPS_BACK_END, a namespace, and JAXOPS_STEP, which
-// qualifies functions. The namespace has `Tile`, and `Vec` of `kLanes` floats with its functions.
 // An `Engine` runs each of these after the one before it has ended:
 //   each<N>(rows, columns, body(row, column))     for runs of N vectors
 //   each_row(rows, body(row, line))               where `line` has
 //       each(n, body(column)), sum(n, term(column)), peak(n, term(column))
 //       read(pointer, n, padded n, row), write(row, n, pointer), set(address, x), add(address, x)
-//       expect(pointer, n), if the engine `kPrefetches`
+//       expect(pointer, n), which prefetches
 //   add_columns(total, rows, columns, term(row, column))
 //   multiply<left is transposed, right is transposed>(a, b, out, rows, columns, depth, adds)
 //       It may leave anything in `out` between `columns` and the next multiple of 16.
 //   forward, backward, add_weight_gradient        the three products of a packed layer
 #pragma once
 
-#include "ffi/ops/window/backward_plan.h"
+#include "ffi/cpu/fp8.h"
+#include "ffi/cpu/panels.h"
+#include "ffi/ops/window/cpu_gradient_plan.h"
 
-namespace jaxops::JAXOPS_BACK_END {
+namespace jaxops::JAXOPS_VARIANT {
+
+JAXOPS_INLINE float reciprocal(float x) { return 1.0f / x; }
+JAXOPS_INLINE float inverse_root(float x) { return 1.0f / __builtin_sqrtf(x); }
 
 // What a tile adds to. One that is not wanted is null.
 struct WeightSums {
@@ -31,8 +34,8 @@ struct WeightSums {
 template <class Engine>
 class BlockGradient {
  public:
-  JAXOPS_STEP BlockGradient(Engine& engine, const WindowBlockBackward& op, const TilePlan& plan,
-                            Index item, float* memory, const WeightSums& sums)
+  BlockGradient(Engine& engine, const WindowBlockBackward& op, const TilePlan& plan, Index item,
+                float* memory, const WeightSums& sums)
       : e_(engine),
         op_(op),
         p_(plan),
@@ -45,7 +48,7 @@ class BlockGradient {
     each(p_.windows, p_.side, [&](int window, int j) { store(keys[window] + j, Vec{}); });
   }
 
-  JAXOPS_STEP void run(Index tile) {
+  void run(Index tile) {
     const Index first = tile * p_.windows;
     const Index all = Index{op_.axis(0, item_).windows()} * op_.axis(1, item_).windows();
     if (first >= all) return;
@@ -81,25 +84,25 @@ class BlockGradient {
   static constexpr int kInside = 2, kRowSums = 3;
   static constexpr float kLn2 = 0.693147181f;
 
-  JAXOPS_STEP Tile at(TilePlan::Spot spot) const { return {memory_ + spot.offset, spot.stride}; }
-  JAXOPS_STEP float* note(int which) const { return at(p_.notes)[which]; }
-  JAXOPS_STEP bool is_fp8() const { return op_.rounds_to_fp8(); }
-  JAXOPS_STEP bool is_softmax() const { return op_.weighting() == Weighting::kSoftmax; }
-  JAXOPS_STEP float branch_scale(int which) const {
+  Tile at(TilePlan::Spot spot) const { return {memory_ + spot.offset, spot.stride}; }
+  float* note(int which) const { return at(p_.notes)[which]; }
+  bool is_fp8() const { return op_.rounds_to_fp8(); }
+  bool is_softmax() const { return op_.weighting() == Weighting::kSoftmax; }
+  float branch_scale(int which) const {
     return op_.branch_scales ? floats(op_.branch_scales[item_])[which] : 1.0f;
   }
-  JAXOPS_STEP float score_scale() const {
+  float score_scale() const {
     return is_softmax() ? inverse_root(static_cast<float>(op_.head_width)) : 1.0f;
   }
 
   template <class Body>
-  JAXOPS_STEP void each(int rows, int columns, const Body& body) const {
+  void each(int rows, int columns, const Body& body) const {
     e_.template each<1>(rows, columns, body);
   }
 
   // Calls `body(row, line, pixel, is_key)`. The pixel of a token beyond the map is negative.
   template <class Body>
-  JAXOPS_STEP void each_token(Index first, const Body& body) const {
+  void each_token(Index first, const Body& body) const {
     const WindowAxis across = op_.axis(0, item_), down = op_.axis(1, item_);
     const int per_row = across.windows(), n = op_.window;
     const int top = static_cast<int>(first / per_row), left = static_cast<int>(first % per_row);
@@ -114,35 +117,33 @@ class BlockGradient {
     });
   }
 
-  JAXOPS_STEP void expect([[maybe_unused]] Index first, [[maybe_unused]] const Tensor& map) const {
-    if constexpr (Engine::kPrefetches) {
-      each_token(first, [&](int, const auto& line, Index pixel, bool) {
-        if (pixel >= 0) line.expect(map[item_] + pixel * op_.channels, op_.channels);
-      });
-    }
+  void expect(Index first, const Tensor& map) const {
+    each_token(first, [&](int, const auto& line, Index pixel, bool) {
+      if (pixel >= 0) line.expect(map[item_] + pixel * op_.channels, op_.channels);
+    });
   }
 
   // What an "fp8" layer does to a factor. One that it clips becomes the next float beyond the
   // largest FP8 value, from which `unless_clipped` knows that it has no slope.
-  JAXOPS_STEP Vec factor(Vec x) const {
+  Vec factor(Vec x) const {
     if (!is_fp8()) return x;
     const Vec rounded = round_to_fp8(x);
     return absolute(round_to_f16(x)) > kLargestFp8 ? rounded * 0x1.000002p0f : rounded;
   }
-  JAXOPS_STEP Vec unless_clipped(Vec gradient, Vec rounded) const {
+  Vec unless_clipped(Vec gradient, Vec rounded) const {
     if (!is_fp8()) return gradient;
     return absolute(rounded) > kLargestFp8 ? Vec{} : gradient;
   }
-  JAXOPS_STEP Vec half(Vec x) const { return is_fp8() ? round_to_f16(x) : x; }
+  Vec half(Vec x) const { return is_fp8() ? round_to_f16(x) : x; }
 
-  JAXOPS_STEP bool is_layer_norm(int norm) const { return op_.norm(norm) == WindowNorm::kLayer; }
-  JAXOPS_STEP bool is_gain(int norm) const { return op_.norm(norm) == WindowNorm::kGain; }
-  JAXOPS_STEP float norm_share(int norm) const {
+  bool is_layer_norm(int norm) const { return op_.norm(norm) == WindowNorm::kLayer; }
+  bool is_gain(int norm) const { return op_.norm(norm) == WindowNorm::kGain; }
+  float norm_share(int norm) const {
     return is_layer_norm(norm) ? 1.0f / static_cast<float>(op_.channels) : 1.0f;
   }
 
   // Tokens beyond the map become zeros.
-  JAXOPS_STEP void normalize(int norm) const {
+  void normalize(int norm) const {
     const int c = op_.channels, width = p_.channels;
     const float *scale = vectors_ + op_.norms[norm], *bias = scale + width;
     const Tile x = at(p_.x), standard = at(p_.standard[norm]), normed = at(p_.normed[norm]);
@@ -166,7 +167,7 @@ class BlockGradient {
   }
 
   // Takes the gradient of the norm's result from `work`, and adds that of its input to `g`.
-  JAXOPS_STEP void normalize_backward(int norm) const {
+  void normalize_backward(int norm) const {
     const int c = op_.channels, width = p_.channels;
     const float* scale = vectors_ + op_.norms[norm];
     const Tile g = at(p_.g), d = at(p_.work);
@@ -196,8 +197,7 @@ class BlockGradient {
   }
 
   // `d_in` may be `in`.
-  JAXOPS_STEP void layer_backward(const PackedLayer& layer, Tile in, int depth, Tile d_out,
-                                  Tile d_in) const {
+  void layer_backward(const PackedLayer& layer, Tile in, int depth, Tile d_out, Tile d_in) const {
     if (sums_.vectors) {
       e_.add_columns(sums_.vectors + layer.bias, rows_, static_cast<int>(layer.lines),
                      [&](int row, int j) { return load(d_out[row] + j); });
@@ -207,7 +207,7 @@ class BlockGradient {
   }
 
   // Returns the gradient of a branch. `result` is the branch itself, if its scale has a gradient.
-  JAXOPS_STEP Tile branch_backward(int which, Tile result) const {
+  Tile branch_backward(int which, Tile result) const {
     const Tile g = at(p_.g), scaled = at(p_.work);
     if (sums_.branch_scales) {
       float* sums = note(kRowSums);
@@ -227,7 +227,7 @@ class BlockGradient {
     return scaled;
   }
 
-  JAXOPS_STEP void mlp_forward() const {
+  void mlp_forward() const {
     const Tile up = at(p_.up), slopes = at(p_.slopes);
     const float* bias = vectors_ + op_.up.bias;
     normalize(1);
@@ -266,7 +266,7 @@ class BlockGradient {
     });
   }
 
-  JAXOPS_STEP void mlp_backward() const {
+  void mlp_backward() const {
     const Tile up = at(p_.up), slopes = at(p_.slopes);
     layer_backward(op_.down, up, p_.hidden, branch_backward(1, at(p_.work)), up);
     each(rows_, p_.hidden,
@@ -276,22 +276,20 @@ class BlockGradient {
   }
 
   // A head's queries (0), keys (1) or values (2) in a window, or their gradients.
-  JAXOPS_STEP Tile part(TilePlan::Spot spot, int which, int head, int window) const {
+  Tile part(TilePlan::Spot spot, int which, int head, int window) const {
     const int index = which == 0 ? 0 : which + op_.parts - 3;
     return at(spot).from(window * op_.tokens(), index * p_.inner + head * p_.head);
   }
-  JAXOPS_STEP Tile of_head(TilePlan::Spot spot, int head, int window = 0) const {
+  Tile of_head(TilePlan::Spot spot, int head, int window = 0) const {
     return at(spot).from((head * p_.windows + window) * op_.tokens(), 0);
   }
-  JAXOPS_STEP Tile table(float* tables, int head) const {
-    return {tables + head * p_.side * p_.side, p_.side};
-  }
-  JAXOPS_STEP Tile weights(int head, int window) const {
+  Tile table(float* tables, int head) const { return {tables + head * p_.side * p_.side, p_.side}; }
+  Tile weights(int head, int window) const {
     return op_.parts == 1 ? table(table_, head) : of_head(p_.weights, head, window);
   }
 
   // The weight of a score in an "l2" or "fp8" layer, and the slope of its logarithm.
-  JAXOPS_STEP Vec exponential(Vec score, Vec& slope) const {
+  Vec exponential(Vec score, Vec& slope) const {
     if (op_.weighting() == Weighting::kFp8Exponential) {
       using Fit = Fp8ExponentialFit;
       const Vec s = round_to_f16(score), t = round_to_f16(s * Fit::kScale);
@@ -309,7 +307,7 @@ class BlockGradient {
 
   // Turns a head's products into weights. `weight_slopes` gets each weight times the slope of its
   // logarithm, which for a softmax is the weight itself.
-  JAXOPS_STEP void weigh(int head) const {
+  void weigh(int head) const {
     const Tile weights = of_head(p_.weights, head), slopes = of_head(p_.weight_slopes, head);
     const int t = op_.tokens(), side = p_.side;
     const float scale = score_scale();
@@ -345,7 +343,7 @@ class BlockGradient {
   }
 
   // Turns the gradient of a head's weights into that of its scores.
-  JAXOPS_STEP void weigh_backward(int head) const {
+  void weigh_backward(int head) const {
     const Tile weights = of_head(p_.weights, head), slopes = of_head(p_.weight_slopes, head);
     const Tile d = at(p_.d_scores);
     const int t = op_.tokens();
@@ -367,7 +365,7 @@ class BlockGradient {
     });
   }
 
-  JAXOPS_STEP void attention_forward() const {
+  void attention_forward() const {
     const Tile qkv = at(p_.qkv), attended = at(p_.attended), x = at(p_.x), branch = at(p_.branch);
     const int t = op_.tokens(), values = p_.mixed - p_.inner;
     normalize(0);
@@ -403,7 +401,7 @@ class BlockGradient {
     });
   }
 
-  JAXOPS_STEP void attention_backward() const {
+  void attention_backward() const {
     const Tile attended = at(p_.attended), d_attended = at(p_.d_attended);
     const Tile qkv = at(p_.qkv), d_qkv = at(p_.d_qkv);
     const int t = op_.tokens();
@@ -455,4 +453,4 @@ class BlockGradient {
   int windows_ = 0, rows_ = 0;  // Of this tile.
 };
 
-}  // namespace jaxops::JAXOPS_BACK_END
+}  // namespace jaxops::JAXOPS_VARIANT
