@@ -1,5 +1,6 @@
 """The ops as a JAX user would write them: products in the activations' dtype."""
 
+from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -9,6 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxops import ops
+from jaxops._core.choices import Choices, applying
+from jaxops._core.device import Device
 from jaxops.ops._math import ACTIVATIONS, partition, pool_cells, unpartition
 
 
@@ -63,8 +66,19 @@ def patch_embed(pixels: Any, kernel: Any, bias: Any = None, **options: Any) -> A
     return conv2d(pixels, kernel, bias, **{"stride": 4, "padding": 3} | options)
 
 
-def attention(implementation: Any, q: Any, k: Any, v: Any, **options: Any) -> Any:
-    return jax.nn.dot_product_attention(q, k, v, **options, implementation=implementation)
+def attention(
+    implementation: Any, q: Any, k: Any, v: Any, key_valid: Any = None, **options: Any
+) -> Any:
+    if key_valid is not None:
+        options["mask"] = jnp.asarray(key_valid)[..., None, None, :]
+    if q.shape[-1] == v.shape[-1]:
+        return jax.nn.dot_product_attention(q, k, v, **options, implementation=implementation)
+    if implementation == "cudnn":
+        raise NotImplementedError("JAX gives cuDNN only values that are as wide as the keys.")
+    scores = jnp.einsum("...qhd,...khd->...hqk", q, k, preferred_element_type="f4")
+    weights = jax.nn.softmax(scores * q.shape[-1] ** -0.5, where=options.pop("mask", None))
+    assert not options
+    return jnp.einsum("...hqk,...khe->...qhe", weights.astype(v.dtype), v)
 
 
 def window_attention(
@@ -85,10 +99,25 @@ def window_attention(
     return jax.vmap(lambda x: unpartition(x, *size))(out.reshape(len(qkv), -1, *q.shape[1:]))
 
 
+class _AlwaysPlain(Choices):
+    def _look_up(self, *_: Any) -> str:
+        return "plain"
+
+
+def without_kernels(function: Callable) -> Callable:
+    """Its ops are their references, with products in the activations' dtype."""
+
+    def run(*arguments: Any, **options: Any) -> Any:
+        with applying(_AlwaysPlain(Device.default(), {})):
+            return function(*arguments, **options)
+
+    return run
+
+
 def namespace(implementation: Any) -> SimpleNamespace:
     """A stand-in for `jaxops.ops`, whose attention is JAX's "xla" or "cudnn"."""
     # The other ops' references are already what one would write.
-    others = {name: partial(getattr(ops, name), implementation="reference") for name in ops.__all__}
+    others = {name: without_kernels(getattr(ops, name)) for name in ops.__all__}
     own = {
         "layer_norm": layer_norm,
         "linear": linear,
