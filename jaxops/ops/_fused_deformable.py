@@ -125,7 +125,8 @@ def _project(query: Array, weight: Array, bias: Array | None, factor_dtype: Any)
     wide = widened(query)
 
     def rounded() -> Array:
-        return plus(wide_einsum("...c,co->...o", wide, widened(weight), query.dtype), bias)
+        product = wide_einsum("...c,co->...o", wide, widened(weight), query.dtype)
+        return plus(product, None if bias is None else widened(bias))
 
     if query.dtype == wide.dtype:
         return linear(query, weight, bias)
