@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import jax
-from jax.sharding import SingleDeviceSharding
+from jax.sharding import make_single_device_sharding
 
 VERSION = "0.2.1"  # See `kVersion` in ffi/common/version.h.
 
@@ -140,7 +140,7 @@ def _self_test(device: Any) -> str:
     """Runs it as any kernel is run, by XLA. Gives what is wrong, or nothing."""
     call = jax.ffi.ffi_call(_SELF_TEST, jax.ShapeDtypeStruct((1,), "float32"))
     try:
-        jax.jit(call, out_shardings=SingleDeviceSharding(device))().block_until_ready()
+        jax.jit(call, out_shardings=make_single_device_sharding(device))().block_until_ready()
     except jax.errors.JaxRuntimeError as error:
         if fault := str(error).partition("jaxops self_test: ")[2]:
             return fault.splitlines()[0]
