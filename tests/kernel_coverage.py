@@ -52,10 +52,9 @@ def required():
             dtypes |= set(op.signature.dtypes.get(next(iter(op.signature.inputs)), ())) - {
                 "float64"
             }
-            if (
-                native.kind == "cpu"
-                and "int8" in inspect.signature(getattr(ops, kernel)).parameters
-            ):
+            has_int8 = "int8" in inspect.signature(getattr(ops, kernel)).parameters
+            # `window_block` leaves int8 to the kernels of `linear` and `mlp`.
+            if native.kind == "cpu" and has_int8 and kernel != "window_block":
                 dtypes.add("int8")
         wanted |= {f"{kernel} in {dtype}" for dtype in dtypes}
     return wanted

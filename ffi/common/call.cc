@@ -289,7 +289,7 @@ int Call::integers(const char* name, Index lowest, Index highest, Index* values,
 float Call::real(const char* name) const { return value_of(state_->attributes.get<float>(name)); }
 
 Activation Call::activation(const char* name) const {
-  return static_cast<Activation>(integer(name, 0, static_cast<Index>(Activation::kSilu)));
+  return static_cast<Activation>(integer(name, 0, static_cast<Index>(Activation::kGeluTanh)));
 }
 
 bool Call::int8(Index terms) const {

@@ -1,4 +1,4 @@
-// The fit behind every kernel's GELU.
+// The constants behind every kernel's two forms of GELU.
 #pragma once
 
 namespace jaxops {
@@ -11,6 +11,13 @@ struct NormalTailFit {
   float coefficients[9] = {-2.3605817e-07f,  4.7622234e-06f, -2.94309075e-06f,
                            -0.000628826208f, 0.00777118141f, -0.053025417f,
                            -0.459026605f,    -1.15112555f,   -1.0f};
+};
+
+// The tanh form of GELU is x * sigmoid(x * (kLinear + kCubic * x * x)).
+struct TanhGelu {
+  static constexpr float kLinear = 1.59576912f;  // 2 * sqrt(2 / pi)
+  static constexpr float kCubic = 0.044715f * kLinear;
+  static constexpr float kEnd = 12.0f;  // Beyond this size, the sigmoid is 0 or 1 in f32.
 };
 
 }  // namespace jaxops

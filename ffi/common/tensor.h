@@ -100,6 +100,6 @@ JAXOPS_INLINE Index shared_run(const Tensor& first, const Tensors&... rest) {
 }
 
 // The values are those of `ACTIVATIONS` in jaxops/ops/_math.py.
-enum class Activation { kNone, kGelu, kRelu, kSilu };
+enum class Activation { kNone, kGelu, kRelu, kSilu, kGeluTanh };
 
 }  // namespace jaxops

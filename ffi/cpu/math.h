@@ -75,6 +75,8 @@ JAXOPS_INLINE void activate(Vec (&x)[N]) {
     JAXOPS_EACH(i, N) x[i] = larger(Vec{}, x[i]);
   } else if constexpr (kActivation == Activation::kSilu) {
     JAXOPS_EACH(i, N) x[i] *= sigmoid(x[i]);
+  } else if constexpr (kActivation == Activation::kGeluTanh) {
+    JAXOPS_EACH(i, N) x[i] *= sigmoid(x[i] * (TanhGelu::kLinear + TanhGelu::kCubic * x[i] * x[i]));
   }
 }
 
@@ -100,6 +102,11 @@ JAXOPS_INLINE void activate(Vec (&x)[N], Vec (&slopes)[N]) {
     if constexpr (kActivation == Activation::kRelu) slopes[i] = x[i] > 0.0f ? slopes[i] : Vec{};
     if constexpr (kActivation == Activation::kSilu) {
       slopes[i] = sigmoid(x[i]) * (1.0f + x[i] * sigmoid(-x[i]));
+    }
+    if constexpr (kActivation == Activation::kGeluTanh) {
+      const Vec near = larger(splat(-TanhGelu::kEnd), smaller(splat(TanhGelu::kEnd), x[i]));
+      const Vec cubic = TanhGelu::kCubic * near * near, u = near * (TanhGelu::kLinear + cubic);
+      slopes[i] = sigmoid(u) * (1.0f + near * (TanhGelu::kLinear + 3.0f * cubic) * sigmoid(-u));
     }
   }
   activate<kActivation>(x);

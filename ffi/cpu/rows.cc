@@ -177,7 +177,8 @@ void activate_rows(Tile values, Index rows, Index n, const float* bias, Activati
                    Tile slopes) {
   static constexpr decltype(&activate_each<Activation::kNone>) kByActivation[] = {
       activate_each<Activation::kNone>, activate_each<Activation::kGelu>,
-      activate_each<Activation::kRelu>, activate_each<Activation::kSilu>};
+      activate_each<Activation::kRelu>, activate_each<Activation::kSilu>,
+      activate_each<Activation::kGeluTanh>};
   kByActivation[static_cast<int>(activation)](values, rows, n, bias, slopes);
 }
 
@@ -185,7 +186,8 @@ void finish_rows(Tile values, Index rows, Index n, const float* bias, Activation
                  Rows residual, Rows out, float* spare) {
   static constexpr decltype(&finish_each<Activation::kNone>) kByActivation[] = {
       finish_each<Activation::kNone>, finish_each<Activation::kGelu>,
-      finish_each<Activation::kRelu>, finish_each<Activation::kSilu>};
+      finish_each<Activation::kRelu>, finish_each<Activation::kSilu>,
+      finish_each<Activation::kGeluTanh>};
   kByActivation[static_cast<int>(activation)](values, rows, n, bias, residual, out, spare);
 }
 

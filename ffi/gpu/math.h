@@ -33,6 +33,8 @@ JAXOPS_DEVICE void activate(Activation activation, float (&x)[N]) {
     JAXOPS_EACH(i, N) x[i] = relu(x[i]);
   } else if (activation == Activation::kSilu) {
     JAXOPS_EACH(i, N) x[i] *= sigmoid(x[i]);
+  } else if (activation == Activation::kGeluTanh) {
+    JAXOPS_EACH(i, N) x[i] *= sigmoid(x[i] * (TanhGelu::kLinear + TanhGelu::kCubic * x[i] * x[i]));
   }
 }
 
@@ -45,6 +47,11 @@ JAXOPS_DEVICE float slope(Activation activation, float x) {
   }
   if (activation == Activation::kRelu) return x > 0.0f ? 1.0f : 0.0f;
   if (activation == Activation::kSilu) return sigmoid(x) * (1.0f + x * sigmoid(-x));
+  if (activation == Activation::kGeluTanh) {
+    const float near = x != x ? x : fminf(fmaxf(x, -TanhGelu::kEnd), TanhGelu::kEnd);
+    const float cubic = TanhGelu::kCubic * near * near, u = near * (TanhGelu::kLinear + cubic);
+    return sigmoid(u) * (1.0f + near * (TanhGelu::kLinear + 3.0f * cubic) * sigmoid(-u));
+  }
   return 1.0f;
 }
 

@@ -1,7 +1,9 @@
 """Checks of static options. Each returns the value as a plain, hashable Python one."""
 
+import dataclasses
 import math
 import numbers
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -17,13 +19,20 @@ def integer(op: str, name: str, value: Any, lowest: int, highest: int = LARGEST)
     return int(value)
 
 
+def divisor(op: str, name: str, value: Any, channels: int) -> int:
+    if channels % (count := integer(op, name, value, 1)):
+        raise ValueError(f"{op}: `{name}` must divide the {channels} channels, got {count}.")
+    return count
+
+
 def two(op: str, name: str, value: Any) -> tuple[Any, Any]:
-    """The two members of a tuple or list."""
-    if not isinstance(value, tuple | list):
+    """The two members of a tuple, a list, or a layer that unpacks as one."""
+    is_layer = dataclasses.is_dataclass(value) and isinstance(value, Iterable)
+    if not isinstance(value, tuple | list) and not is_layer:
         raise TypeError(f"{op}: `{name}` must be a pair, got {type(value).__name__}.")
-    if len(value) != 2:
-        raise ValueError(f"{op}: `{name}` must be a pair, got {len(value)} values.")
-    return value[0], value[1]
+    if len(members := tuple(value)) != 2:
+        raise ValueError(f"{op}: `{name}` must be a pair, got {len(members)} values.")
+    return members
 
 
 def pair(op: str, name: str, value: Any, lowest: int) -> tuple[int, int]:
@@ -44,6 +53,13 @@ def real(op: str, name: str, value: Any, lowest: float = -math.inf) -> float:
 def fraction(op: str, name: str, value: Any) -> float:
     if (number := real(op, name, value, 0)) > 1:
         raise ValueError(f"{op}: `{name}` must be from 0 to 1, got {value}.")
+    return number
+
+
+def rate(op: str, name: str, value: Any) -> float:
+    """A probability of dropping something, which leaves some of it."""
+    if (number := real(op, name, value, 0)) >= 1:
+        raise ValueError(f"{op}: `{name}` must be below 1, got {value}.")
     return number
 
 

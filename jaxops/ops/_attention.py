@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxops._core import options
 from jaxops._core.apply import define_op
@@ -17,6 +18,7 @@ from jaxops._core.op import Decomposition, Op, Rule
 from jaxops._core.selection import Implementation, scope
 from jaxops._core.signature import Signature, as_array
 from jaxops.ops import _int8
+from jaxops.ops._attention_masks import Keys, all_of, within_lengths, within_window
 from jaxops.ops._math import halved, partition, plus, pool_cells, reshape_items, unpartition
 from jaxops.ops._products import WITHOUT_MATRIX_UNITS, wide_einsum
 from jaxops.ops._samples import attention as samples
@@ -205,10 +207,12 @@ def _scale(op: str, scale: float | None, queries: Array) -> float:
     return options.real(op, "scale", scale)
 
 
-def _per_score(name: str, x: Array | None) -> Array | None:
+def _per_score(name: str, x: Array | None, q: Array) -> Array | None:
     if x is None:
         return None
     x = as_array("attention", name, x)
+    if q.ndim == 3 and x.ndim == 4 and len(x) == 1:  # JAX takes this where there is no batch.
+        return x[0]
     return x[(None,) * (3 - x.ndim)] if x.ndim < 3 else x
 
 
@@ -217,32 +221,70 @@ def _repeat_heads(x: Array, times: int) -> Array:
     return lax.collapse(broadcast_to(x[..., None, :], (times, 1)), -3, -1).astype(x.dtype)
 
 
+def _either(name: str, value: Any, alias: str, other: Any) -> Array:
+    if (value is None) == (other is None):
+        raise TypeError(f"attention: pass exactly one of `{name}` and `{alias}`.")
+    return as_array("attention", name, other if value is None else value)
+
+
+def _check_operands(q: Array, keys: Keys) -> None:
+    """Before masks are derived from the operands, so that an error quotes the caller's shapes."""
+    arrays = q, keys.k, keys.v, keys.bias, keys.mask, keys.key_valid
+    jax.eval_shape(partial(_attention, scale=1.0, is_causal=False, implementation=None), *arrays)
+
+
 def attention(
-    q: Float[Array, "*b q h d"],
-    k: Float[Array, "*b k h d"],
-    v: Float[Array, "*b k h dv"],
-    *,
-    scale: float | Float[Array, ""] | None = None,
+    q: Float[Array, "*b q h d"] | None = None,
+    k: Float[Array, "*b k h d"] | None = None,
+    v: Float[Array, "*b k h dv"] | None = None,
     bias: Float[Array, "*#b #h #q #k"] | None = None,
     mask: Bool[Array, "*#b #h #q #k"] | None = None,
+    *,
+    scale: float | Float[Array, ""] | None = None,
     is_causal: bool = False,
-    key_valid: Bool[Array, "*#b k"] | None = None,
+    query_seq_lengths: Int[Array, "*b"] | None = None,
+    key_value_seq_lengths: Int[Array, "*b"] | None = None,
+    local_window_size: int | tuple[int, int] | None = None,
     implementation: Implementation = None,
-) -> Float[Array, "*b q h dv"]:
+    return_residual: bool = False,
+    key_valid: Bool[Array, "*#b k"] | None = None,
+    dropout_rate: float = 0.0,
+    dropout_rng: Array | None = None,
+    broadcast_dropout: bool = False,
+    deterministic: bool = False,
+    query: Array | None = None,
+    key: Array | None = None,
+    value: Array | None = None,
+) -> Any:
     """Computes `softmax(scale * q k^T + bias) v` for each head, without storing the scores.
 
-    A query whose keys are all masked gives 0. `k` and `v` may have fewer heads than `q`; each is
-    then copied for a group of neighbouring ones.
+    It takes the arguments of `jax.nn.dot_product_attention`, and those with which Flax asks for
+    dropout. The result is `[*b, q, h, dv]`. A query whose keys are all masked gives 0. `k` and `v`
+    may have fewer heads than `q`; each is then copied for a group of neighbouring ones.
 
     Args:
-      scale: `1 / sqrt(d)` unless given. An array, which may be traced, multiplies `q` first.
       bias: Broadcasts to `[*b, h, q, k]`. -inf masks a key.
       mask: Broadcasts alike. True where a query may see a key.
+      scale: `1 / sqrt(d)` unless given. An array, which may be traced, multiplies `q` first.
       is_causal: Whether query `i` sees only keys up to `i`.
+      query_seq_lengths: How many queries of each item count. The others give 0.
+      key_value_seq_lengths: How many keys of each item count.
+      local_window_size: How many keys a query sees on each side of it, or (left, right).
+      return_residual: Also returns the log-sum-exp of each query's scores, as `[*b, q, h]`. That
+        has no gradient, and stores the scores.
       key_valid: False for keys to leave out altogether. Their `k` and `v` may hold anything, NaN
         included, and runs of them cost no time.
+      dropout_rate: How often a weight is dropped, as drawn with the random key `dropout_rng`.
+      broadcast_dropout: Whether all items and heads drop the same weights.
+      deterministic: True turns dropout off.
+      query, key, value: JAX's names for `q`, `k` and `v`.
     """
-    q, k, v = (as_array("attention", name, x) for name, x in (("q", q), ("k", k), ("v", v)))
+    name = "attention"
+    q, k, v = (
+        _either("q", q, "query", query),
+        _either("k", k, "key", key),
+        _either("v", v, "value", value),
+    )
     heads, groups, of_values = (x.shape[-2] if x.ndim >= 3 else 0 for x in (q, k, v))
     if heads > groups == of_values > 0 and heads % groups == 0:
         with scope(implementation):
@@ -255,17 +297,31 @@ def attention(
             q, k, v = (x.astype(jnp.float32) for x in (q, k, v))  # Or the product would round.
         with scope(implementation):
             q, scale = scaled(jnp.asarray(q), scale), 1.0
-    return _attention(
-        q,
-        k,
-        v,
-        _per_score("bias", bias),
-        _per_score("mask", mask),
-        key_valid,
-        scale=_scale("attention", scale, q),
-        is_causal=options.flag("attention", "is_causal", is_causal),
-        implementation=implementation,
-    ).astype(dtype)
+    scale = _scale(name, scale, q)
+    rate = options.rate(name, "dropout_rate", dropout_rate)
+    drops = rate > 0 and not options.flag(name, "deterministic", deterministic)
+    is_causal = options.flag(name, "is_causal", is_causal)
+    bias, mask = _per_score("bias", bias, q), _per_score("mask", mask, q)
+    keys = Keys(k, v, bias, mask, key_valid, is_causal)
+
+    limits = query_seq_lengths, key_value_seq_lengths, local_window_size
+    counted = None
+    if drops or any(limit is not None for limit in limits):
+        _check_operands(q, keys)
+        counted = within_lengths("query_seq_lengths", query_seq_lengths, q)
+        valid = within_lengths("key_value_seq_lengths", key_value_seq_lengths, k)
+        near = within_window(local_window_size, q.shape[-3], k.shape[-3])
+        keys = replace(keys, mask=all_of(keys.mask, near), key_valid=all_of(key_valid, valid))
+    seen = keys.with_dropout(q, dropout_rng, rate, broadcast_dropout) if drops else keys
+    arrays = q, seen.k, seen.v, seen.bias, seen.mask, seen.key_valid
+    out = _attention(*arrays, scale=scale, is_causal=seen.is_causal, implementation=implementation)
+    if drops:
+        out = widened(out) / (1 - rate)
+    if counted is not None:
+        out = jnp.where(counted[..., None, None], out, 0)
+    if options.flag(name, "return_residual", return_residual):
+        return out.astype(dtype), keys.log_sum_exp(q, scale).astype(dtype)
+    return out.astype(dtype)
 
 
 def window_attention(

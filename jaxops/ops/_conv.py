@@ -15,31 +15,49 @@ from jaxops._core.broadcast import added, widened
 from jaxops._core.op import Decomposition, Op, Rule
 from jaxops._core.selection import Implementation
 from jaxops._core.signature import Signature, as_array
+from jaxops.ops._dilation import by_phases
 from jaxops.ops._math import Activation, activate, activation_code, map_sizes, normalize, plus
 from jaxops.ops._norm import layer_norm
 from jaxops.ops._products import multiply
 from jaxops.ops._samples import conv as samples
 
 Pair: TypeAlias = int | tuple[int, int]
-Padding: TypeAlias = int | tuple[Pair, Pair]
+Padding: TypeAlias = int | tuple[Pair, Pair] | Literal["SAME", "VALID"]
 
 
-def _geometry(op: str, stride: Pair, padding: Padding) -> dict[str, int]:
-    both = options.two(op, "padding", padding) if isinstance(padding, tuple | list) else None
-    rows, columns = (options.pair(op, "padding", each, 0) for each in both or (padding, padding))
-    values = (*options.pair(op, "stride", stride, 1), *rows, *columns)
-    return dict(
-        zip(("stride_y", "stride_x", "top", "bottom", "left", "right"), values, strict=True)
-    )
+def _geometry(op: str, size: tuple, taps: tuple, stride: Pair, padding: Padding) -> dict[str, int]:
+    """The strides and margins, for an image of `size` and a kernel that spans `taps`."""
+    strides = options.pair(op, "stride", stride, 1)
+    margins: Any = padding, padding
+    if isinstance(padding, str):
+        if padding not in ("SAME", "VALID"):
+            raise ValueError(
+                f'{op}: `padding` must be "SAME", "VALID" or numbers, got {padding!r}.'
+            )
+        has_maps = len(size) == len(taps) == 2  # Or else the signature names the fault.
+        margins = lax.padtype_to_pads(size, taps, strides, padding) if has_maps else (0, 0)
+    elif isinstance(padding, tuple | list):
+        margins = options.two(op, "padding", padding)
+    rows, columns = (options.pair(op, "padding", each, 0) for each in margins)
+    names = ("stride_y", "stride_x", "top", "bottom", "left", "right")
+    return dict(zip(names, (*strides, *rows, *columns), strict=True))
+
+
+def _dilation(o: Mapping[str, int]) -> tuple[int, int]:
+    return o.get("dilation_y", 1), o.get("dilation_x", 1)
+
+
+def _spans(taps: tuple, dilation: tuple[int, int]) -> tuple[int, ...]:
+    """How many pixels a dilated kernel spans along each axis."""
+    return tuple(max((n - 1) * d + 1, 0) for n, d in zip(taps, dilation, strict=False))
 
 
 def _output_size(h: int, w: int, sizes: Mapping[str, int], o: Mapping[str, int]) -> dict[str, int]:
-    padded, taps = (
-        (o["top"] + h + o["bottom"], o["left"] + w + o["right"]),
-        (sizes["i"], sizes["j"]),
-    )
+    padded = o["top"] + h + o["bottom"], o["left"] + w + o["right"]
+    taps = _spans((sizes["i"], sizes["j"]), _dilation(o))
     if not (1 <= taps[0] <= padded[0] and 1 <= taps[1] <= padded[1]):
-        raise ValueError(f"`kernel` must be from (1, 1) to the padded size {padded}, got {taps}.")
+        got = f"{taps}" if _dilation(o) == (1, 1) else f"{taps} with its `dilation`"
+        raise ValueError(f"`kernel` must be from (1, 1) to the padded size {padded}, got {got}.")
     return {
         "y": (padded[0] - taps[0]) // o["stride_y"] + 1,
         "x": (padded[1] - taps[1]) // o["stride_x"] + 1,
@@ -58,14 +76,14 @@ def _would_go_by_taps(x: Any, kernel: Any, groups: int, is_differentiated: bool,
 
 def _convolve(x: Array, kernel: Array, groups: int, o: Mapping[str, int]) -> Array:
     margins = [(o["top"], o["bottom"]), (o["left"], o["right"])]
-    sy, sx = o["stride_y"], o["stride_x"]
+    sy, sx, (dy, dx) = o["stride_y"], o["stride_x"], _dilation(o)
     kh, kw, inputs, outputs = kernel.shape
     h, w = _output_size(x.shape[0], x.shape[1], {"i": kh, "j": kw}, o).values()
 
     def direct(x: Array, kernel: Array) -> Array:
         layout = ("NHWC", "HWIO", "NHWC")
         return lax.conv_general_dilated(
-            x[None], kernel, (sy, sx), margins, dimension_numbers=layout, feature_group_count=groups
+            x[None], kernel, (sy, sx), margins, None, (dy, dx), layout, feature_group_count=groups
         )[0]
 
     def by_taps(x: Array, kernel: Array) -> Array:
@@ -76,8 +94,8 @@ def _convolve(x: Array, kernel: Array, groups: int, o: Mapping[str, int]) -> Arr
         @partial(jax.checkpoint, prevent_cse=False)  # Or a gradient would keep every tap's input.
         def term(tap: Array) -> Array:
             i, j = tap // kw, tap % kw
-            rows = lax.dynamic_slice_in_dim(x, i, (h - 1) * sy + 1)[::sy]
-            inputs = lax.dynamic_slice_in_dim(rows, j, (w - 1) * sx + 1, 1)[:, ::sx]
+            rows = lax.dynamic_slice_in_dim(x, i * dy, (h - 1) * sy + 1)[::sy]
+            inputs = lax.dynamic_slice_in_dim(rows, j * dx, (w - 1) * sx + 1, 1)[:, ::sx]
             return jnp.einsum("yxgc,cgo->yxgo", inputs, kernel[i, j])
 
         taps = jnp.arange(kh * kw)
@@ -138,17 +156,17 @@ def _by_reference(x: Array, kernel: Array, bias: Any, groups: int, o: Mapping[st
 
 
 def _by_op(x: Array, kernel: Array, bias: Any, groups: int, o: Mapping[str, Any]) -> Array:
-    stride, padding = (
-        (o["stride_y"], o["stride_x"]),
-        ((o["top"], o["bottom"]), (o["left"], o["right"])),
-    )
-    return conv2d(x, kernel, bias, stride=stride, padding=padding, groups=groups)
+    stride = o["stride_y"], o["stride_x"]
+    padding = (o["top"], o["bottom"]), (o["left"], o["right"])
+    convolve = partial(conv2d, kernel=kernel, bias=bias, groups=groups)
+    if _dilation(o) == (1, 1):
+        return convolve(x, stride=stride, padding=padding)
+    return by_phases(convolve, jnp.pad(x, [*padding, (0, 0)]), kernel.shape, stride, _dilation(o))
 
 
-def _is_fused(norm_scale: Any = None, **o: Any) -> bool:
-    return norm_scale is not None or any(
-        o[key] for key in ("pre_activation", "reflect", "activation")
-    )
+def _has_parts(norm_scale: Any = None, **o: Any) -> bool:
+    is_fused = any(o[key] for key in ("pre_activation", "reflect", "activation"))
+    return is_fused or norm_scale is not None or _dilation(o) != (1, 1)
 
 
 def _around_bare_op(**arguments: Any) -> Array:
@@ -200,7 +218,7 @@ _conv2d = define_op(
         ),
         partial(_around, _group_norm, _by_reference),
         samples.CONV2D,
-        Decomposition(_around_bare_op, _is_fused, is_per_item=True),
+        Decomposition(_around_bare_op, _has_parts, is_per_item=True),
         rules=[
             Rule(
                 "gpu",
@@ -270,6 +288,7 @@ def conv2d(
     *,
     stride: Pair = 1,
     padding: Padding = 0,
+    dilation: Pair = 1,
     groups: int = 1,
     activation: Activation = None,
     padding_mode: Literal["zeros", "reflect"] = "zeros",
@@ -284,6 +303,8 @@ def conv2d(
     Args:
       stride: One number, or (rows, columns).
       padding: On every side: one number, (rows, columns), or ((top, bottom), (left, right)).
+        "VALID" is none. "SAME" gives `ceil(size / stride)` outputs, as in Flax.
+      dilation: The distance between the kernel's taps: one number, or (rows, columns).
       groups: Output `o` reads only group `o // (outputs / groups)`; `groups = c` is depthwise.
       activation: Applied after the bias; see `linear`.
       padding_mode: With "reflect", index -1 reads index 1. It must be smaller than the image.
@@ -296,6 +317,9 @@ def conv2d(
             f'conv2d: `padding_mode` must be "zeros" or "reflect", got {padding_mode!r}.'
         )
     scale, shift = (None, None) if norm is None else options.two("conv2d", "norm", norm)
+    spacing = options.pair("conv2d", "dilation", dilation, 1)
+    size = as_array("conv2d", "x", x).shape[-3:-1]
+    taps = _spans(as_array("conv2d", "kernel", kernel).shape[:2], spacing)
     return _conv2d(
         x,
         kernel,
@@ -308,7 +332,9 @@ def conv2d(
         pre_activation=activation_code("conv2d", pre_activation, "pre_activation"),
         groups=options.integer("conv2d", "groups", groups, 1),
         activation=activation_code("conv2d", activation),
-        **_geometry("conv2d", stride, padding),
+        dilation_y=spacing[0],
+        dilation_x=spacing[1],
+        **_geometry("conv2d", size, taps, stride, padding),
         implementation=implementation,
     )
 
@@ -331,12 +357,16 @@ def patch_embed(
       planar: Whether `pixels` is `[*b, c, h, w]`. The output has its channels last either way.
       position: Added to the tokens.
     """
+    planar = options.flag("patch_embed", "planar", planar)
+    shape = as_array("patch_embed", "pixels", pixels).shape
+    size = shape[-2:] if planar else shape[-3:-1]
+    taps = as_array("patch_embed", "kernel", kernel).shape[:2]
     return _patch_embed(
         pixels,
         kernel,
         bias,
         position,
-        planar=options.flag("patch_embed", "planar", planar),
-        **_geometry("patch_embed", stride, padding),
+        planar=planar,
+        **_geometry("patch_embed", size, taps, stride, padding),
         implementation=implementation,
     )

@@ -15,10 +15,11 @@ from jaxops._core.selection import Implementation
 from jaxops._core.signature import Signature
 from jaxops.ops import _int8
 from jaxops.ops._math import ACTIVATIONS, Activation, activate, activation_code, normalize, plus
+from jaxops.ops._norm import bias_or_zeros
 from jaxops.ops._products import WITHOUT_MATRIX_UNITS, multiply
 from jaxops.ops._samples import dense as samples
 
-Norm: TypeAlias = tuple[Float[Array, "k"], Float[Array, "k"]]
+Norm: TypeAlias = tuple[Float[Array, "k"], Float[Array, "k"] | None]
 
 
 def _product(x: Array, weight: Array, int8: bool, factor_dtype: Any) -> Array:
@@ -80,7 +81,7 @@ def _fuses_too_little(weight: Any, activation: int, **others: Any) -> bool:
     """Counts a row's elements. The vendor's product takes a bias, ReLU and a residual itself."""
     inputs, outputs = weight.shape[-2:]
     needed = inputs + outputs * (1 + ("residual" in others))
-    is_smooth = list(ACTIVATIONS)[activation] in ("gelu", "silu")
+    is_smooth = list(ACTIVATIONS)[activation] not in (None, "relu")
     return 2 * inputs * ("norm_scale" in others) + 2 * outputs * is_smooth < needed
 
 
@@ -166,9 +167,9 @@ def _scale_and_bias(op: str, norm: Norm | None) -> tuple[Array | None, Array | N
     if norm is None:
         return None, None
     scale, bias = options.two(op, "norm", norm)
-    if scale is None or bias is None:
-        raise TypeError(f"{op}: `norm` must be two arrays, (scale, bias), but holds None.")
-    return scale, bias
+    if scale is None:
+        raise TypeError(f"{op}: `norm` must be (scale, bias), but its scale is None.")
+    return scale, bias_or_zeros(op, scale, bias)
 
 
 def linear(
@@ -186,8 +187,9 @@ def linear(
     """Computes `activation(layer_norm(x) @ weight + bias) + residual` in one pass.
 
     Args:
-      activation: "gelu" (the erf form), "relu", "silu" or none.
-      norm: The (scale, bias) of a layer norm over `k`. Without it, `x` is used as it is.
+      activation: "gelu" (the erf form), "gelu_tanh" (the default of `jax.nn.gelu`), "relu",
+        "silu" or none.
+      norm: The (scale, bias) of a layer norm over `k`, whose bias may be `None`.
       eps: That norm's epsilon.
       residual: Added last. Its batch axes broadcast to those of `x`.
       int8: Rounds each row of inputs and each column of `weight` to 8 bits, on a scale of its own.

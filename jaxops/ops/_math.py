@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from jaxops._core.broadcast import broadcast_against
 
-Activation: TypeAlias = Literal["gelu", "relu", "silu"] | None
+Activation: TypeAlias = Literal["gelu", "gelu_tanh", "relu", "silu"] | None
 
 # In the order of `Activation` in ffi/common/tensor.h.
 ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
@@ -18,6 +18,7 @@ ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "gelu": partial(jax.nn.gelu, approximate=False),
     "relu": jax.nn.relu,
     "silu": jax.nn.silu,
+    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
 }
 
 

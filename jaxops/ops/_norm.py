@@ -1,13 +1,16 @@
 """Normalisations of the last axis."""
 
+from typing import Any
+
 import jax
+import numpy as np
 from jaxtyping import Array, Float
 
 from jaxops._core import options
 from jaxops._core.apply import define_op
 from jaxops._core.op import Op
 from jaxops._core.selection import Implementation
-from jaxops._core.signature import Signature
+from jaxops._core.signature import Signature, as_array
 from jaxops.ops._math import ACTIVATIONS, normalize
 from jaxops.ops._samples import norm as samples
 
@@ -30,10 +33,15 @@ _softmax = define_op(
 )
 
 
+def bias_or_zeros(op: str, scale: Array, bias: Array | None) -> Any:
+    """A norm's bias. The kernels always add one, since that costs them nothing."""
+    return np.zeros(as_array(op, "scale", scale).shape, np.float32) if bias is None else bias
+
+
 def layer_norm(
     x: Float[Array, "*b c"],
     scale: Float[Array, "c"],
-    bias: Float[Array, "c"],
+    bias: Float[Array, "c"] | None = None,
     *,
     eps: float = 1e-6,
     gelu: bool = False,
@@ -46,7 +54,7 @@ def layer_norm(
     return _layer_norm(
         x,
         scale,
-        bias,
+        bias_or_zeros("layer_norm", scale, bias),
         eps=options.real("layer_norm", "eps", eps, 0),
         gelu=options.flag("layer_norm", "gelu", gelu),
         implementation=implementation,

@@ -8,6 +8,7 @@ _erfc = np.vectorize(math.erfc, otypes=[float])
 _ACTIVATIONS = {
     None: lambda x: x,
     "gelu": lambda x: x * _erfc(-x / math.sqrt(2)) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
     "relu": lambda x: np.maximum(x, 0),
     "silu": lambda x: x * (1 + np.tanh(x / 2)) / 2,
 }
@@ -21,10 +22,10 @@ def _pair(x):
     return x if isinstance(x, tuple) else (x, x)
 
 
-def layer_norm(x, scale, bias, eps=1e-6, gelu=False):
+def layer_norm(x, scale, bias=None, eps=1e-6, gelu=False):
     if x.size:
         x = (x - x.mean(-1, keepdims=True)) / np.sqrt(x.var(-1, keepdims=True) + eps)
-    return _ACTIVATIONS["gelu" if gelu else None](x * scale + bias)
+    return _ACTIVATIONS["gelu" if gelu else None](x * scale + _or_zero(bias))
 
 
 def softmax(x):
@@ -51,7 +52,14 @@ def _group_norm(x, scale, bias, groups, eps):
 
 
 def conv2d(x, kernel, bias=None, stride=1, padding=0, groups=1, activation=None, **more):
+    (dy, dx), dense = _pair(more.get("dilation", 1)), kernel
+    kernel = np.zeros(((len(dense) - 1) * dy + 1, (dense.shape[1] - 1) * dx + 1, *dense.shape[2:]))
+    kernel[::dy, ::dx] = dense
     (kh, kw, ci, co), (sy, sx) = kernel.shape, _pair(stride)
+    if padding == "SAME":
+        sides = zip(x.shape[-3:-1], (kh, kw), (sy, sx), strict=True)
+        totals = [max((math.ceil(n / s) - 1) * s + k - n, 0) for n, k, s in sides]
+        padding = tuple((total // 2, total - total // 2) for total in totals)
     if "norm" in more and x.size:
         x = _group_norm(x, *more["norm"], more.get("norm_groups", 1), more.get("eps", 1e-5))
     x = _ACTIVATIONS[more.get("pre_activation")](x)

@@ -1,3 +1,5 @@
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -69,6 +71,56 @@ def test_matches_jax():
     want = jax.nn.dot_product_attention(q, k, v, is_causal=True, scale=0.7)
     assert_close(ops.attention(q, k, v, is_causal=True, scale=0.7), want)
     assert_close(jax.jit(lambda s: ops.attention(q, k, v, is_causal=True, scale=s))(0.7), want)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"query_seq_lengths": np.int32([9, 4]), "key_value_seq_lengths": np.int32([3, 9])},
+        {"local_window_size": (3, 1), "is_causal": True},
+        {"local_window_size": 2, "return_residual": True},
+    ],
+    ids=["lengths", "window", "residual"],
+)
+def test_the_other_arguments_of_jax(options):
+    q, k, v = attention("", (2,), 9, 9, 3, 8, 8).inputs()
+    bias, mask = np.sin(np.arange(81, dtype="f4")).reshape(1, 1, 9, 9), np.arange(9) != 7
+
+    def run(function):
+        def call(q, k, v):
+            return function(q, k, v, bias, mask[None, None, None], **options)
+
+        out, pull_back = jax.vjp(call, q, k, v)
+        return out, pull_back(out)
+
+    assert_close(*jax.jit(lambda: [run(ops.attention), run(jax.nn.dot_product_attention)])())
+
+
+def test_the_names_of_jax_and_no_batch():
+    q, k, v = attention("", (), 5, 7, 3, 8, 8).inputs()
+    given = {"query": q, "key": k, "value": v, "key_value_seq_lengths": np.int32([4])}
+    assert_close(
+        ops.attention(**given, bias=np.ones((1, 1, 5, 7), "f4")), ops.attention(q, k[:4], v[:4])
+    )
+    with pytest.raises(TypeError, match="exactly one of `q` and `query`"):
+        ops.attention(q, **given)
+    with pytest.raises(ValueError, match=r"`query_seq_lengths` must have the batch's shape \(\)"):
+        ops.attention(q, k, v, query_seq_lengths=np.int32([1, 2]))
+
+
+@both
+def test_dropout_drops_weights_after_the_softmax(implementation):
+    """With values that are one-hot, the result is the weights."""
+    q, k, _ = attention("", (2,), 16, 16, 2, 8, 8).inputs()
+    v = np.broadcast_to(np.eye(16, dtype="f4")[:, None], (2, 16, 2, 16))
+    masks = {"is_causal": True, "key_valid": np.arange(16) != 3, "bias": np.arange(16.0) / 9}
+    run = partial(ops.attention, q, k, v, **masks, implementation=implementation)
+    key = jax.random.key(0)
+    kept = jax.random.bernoulli(key, 0.75, (2, 2, 16, 16)).swapaxes(1, 2)
+    assert_close(run(dropout_rate=0.25, dropout_rng=key), kept * run() / 0.75)
+    assert_close(run(dropout_rate=0.25, deterministic=True), run(), 0)
+    with pytest.raises(ValueError, match="needs a `dropout_rng`"):
+        run(dropout_rate=0.25)
 
 
 def test_scores_are_not_stored():

@@ -45,13 +45,24 @@ def test_any_geometry(groups, inputs, outputs, taps, stride, padding):
     assert_close(case.using("native")(*case.inputs()), case.oracle(*case.inputs()))
 
 
+@given(*[st.tuples(small, small)] * 3, st.sampled_from(["SAME", "VALID"]), st.sampled_from([1, 4]))
+def test_dilation_and_named_paddings_are_those_of_xla(taps, stride, dilation, padding, groups):
+    x, kernel, _ = conv("any", (2, 13, 14, 4), (*taps, 4 // groups, 4)).inputs()
+    options = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    layout = "NHWC", "HWIO", "NHWC"
+    want = jax.lax.conv_general_dilated(x, kernel, stride, padding, None, dilation, layout, groups)
+    assert_close(ops.conv2d(x, kernel, **options, implementation="native"), want)
+
+
 @pytest.mark.parametrize(
     ("kernel", "options", "error", "message"),
     [
         ((3, 3, 4, 6), {"stride": 0}, ValueError, "`stride` must be from 1"),
         ((3, 3, 4, 6), {"stride": 1.5}, TypeError, "`stride` must be a static integer"),
         ((3, 3, 4, 6), {"padding": -1}, ValueError, "`padding` must be from 0"),
-        ((3, 3, 4, 6), {"padding": "SAME"}, TypeError, "`padding` .* got 'SAME'"),
+        ((3, 3, 4, 6), {"padding": "same"}, ValueError, "`padding` .* got 'same'"),
+        ((3, 3, 4, 6), {"dilation": 0}, ValueError, "`dilation` must be from 1"),
+        ((3, 3, 4, 6), {"dilation": 3}, ValueError, r"got \(7, 7\) with its `dilation`"),
         ((3, 3, 4, 6), {"groups": 0}, ValueError, "`groups` must be from 1"),
         ((3, 3, 1, 6), {"groups": 4}, ValueError, "`groups` must divide the 4 .* the 6"),
         ((3, 3, 3, 6), {}, ValueError, "`kernel` must take 4 channels.* but takes 3"),

@@ -26,7 +26,7 @@ def test_linear_by_hand():
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("activation", ["gelu", "silu"])
+@pytest.mark.parametrize("activation", ["gelu", "gelu_tanh", "silu"])
 def test_activation_is_accurate_everywhere(activation):
     x = np.concatenate([np.linspace(-20, 20, 40001), [-1e30, 1e30, 1e-20]]).astype("f4")[:, None]
     one = np.ones((1, 1), "f4")
@@ -35,7 +35,15 @@ def test_activation_is_accurate_everywhere(activation):
 
 
 @pytest.mark.kernel
-@pytest.mark.parametrize("activation", [None, "gelu", "relu", "silu"])
+def test_the_slope_of_tanh_gelu_is_accurate_everywhere():
+    x = np.concatenate([np.linspace(-20, 20, 401), [-1e30, 1e30]]).astype("f4")[:, None]
+    got = jax.grad(lambda x: native(x, np.ones((1, 1), "f4"), activation="gelu_tanh").sum())(x)
+    want = in_float64(jax.grad(lambda x: jax.nn.gelu(x).sum()), x[:-2])
+    np.testing.assert_allclose(got, [*want, [0], [1]], atol=1e-6)
+
+
+@pytest.mark.kernel
+@pytest.mark.parametrize("activation", [None, "gelu", "gelu_tanh", "relu", "silu"])
 def test_nan_spoils_only_its_row(activation):
     x = np.array([[1, 2], [np.nan, 1], [3, 4]], "f4")
     y = native(x, np.ones((2, 3), "f4"), activation=activation)
@@ -126,7 +134,7 @@ def test_any_shape(rows, k, n, fused):
         ({"eps": -1.0}, ValueError, "`eps` must be finite and at least 0, got -1.0"),
         ({"eps": "small"}, TypeError, "`eps` must be a static number"),
         ({"norm": np.ones(2)}, TypeError, "`norm` must be a pair"),
-        ({"norm": (np.ones(2), None)}, TypeError, "`norm` must be two arrays"),
+        ({"norm": (None, np.ones(2))}, TypeError, "its scale is None"),
         ({"bias": [1.0, 2.0]}, TypeError, "`bias` must be an array, got list"),
         ({"bias": np.ones((3, 2))}, ValueError, "`bias` must have 1 axes but has 2"),
         ({"residual": np.ones((2, 2))}, ValueError, r"\(3,\) in `x` but \(2,\) in `residual`"),

@@ -122,6 +122,8 @@ void ConvInput::read(Index item, Index y, Index x, Index channel, Index n, float
       return prepare<Activation::kRelu>(values, n, terms, row);
     case Activation::kSilu:
       return prepare<Activation::kSilu>(values, n, terms, row);
+    case Activation::kGeluTanh:
+      return prepare<Activation::kGeluTanh>(values, n, terms, row);
   }
 }
 

@@ -69,6 +69,12 @@ struct Convolution {
   }
 };
 
+// A dilated convolution runs as a batch of plain ones; see jaxops/ops/_dilation.py.
+inline void require_no_dilation(Call& call) {
+  call.require(call.integer("dilation_y", 1) == 1 && call.integer("dilation_x", 1) == 1,
+               "the kernel takes no `dilation`");
+}
+
 struct Conv2d : Convolution {
   explicit Conv2d(Call& call)
       : Convolution(call, "x", false, call.integer("groups", 1), call.activation()) {
@@ -78,6 +84,7 @@ struct Conv2d : Convolution {
     eps = call.real("eps");
     pre_activation = call.activation("pre_activation");
     down.reflects = across.reflects = call.integer("reflect", 0, 1);
+    require_no_dilation(call);
     call.require(inputs % norm_groups == 0, "`norm_groups` must divide the channels");
     call.require(norm_scale || !norm_bias, "`norm_bias` needs `norm_scale`");
     call.require(!down.reflects || (max(down.before, down.after) < down.size &&
@@ -101,6 +108,7 @@ struct Conv2dBackward : Convolution {
     call.integer("activation", 0, 0);
     call.integer("pre_activation", 0, 0);
     call.integer("reflect", 0, 0);
+    require_no_dilation(call);
   }
 };
 

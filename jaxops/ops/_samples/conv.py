@@ -71,6 +71,18 @@ CONV2D = {
             **normed(9, 3, **REFLECT),
         ),
         conv("activated", (3, 3, 70), (1, 1, 70, 5), pre_activation="relu"),
+        conv(
+            "same",
+            (5, 8, 3),
+            (4, 3, 3, 4),
+            stride=2,
+            padding="SAME",
+            pre_activation="gelu_tanh",
+            activation="gelu_tanh",
+        ),
+        conv(
+            "dilated", (2, 9, 11, 4), (3, 2, 4, 5), stride=(1, 2), padding="SAME", dilation=(2, 3)
+        ),
         conv("by-patches", (9, 11, 48), (3, 3, 48, 70), padding=1, groups=1),
         conv("depthwise-long", (3, 21, 5), (2, 11, 1, 5), padding=5, groups=5),
         conv("depthwise-strided", (40, 9, 5), (3, 2, 1, 5), stride=(2, 3), padding=4, groups=5),

@@ -74,6 +74,7 @@ LINEAR = {
         linear("vector", (), 1, 1, "bias"),
         linear("chunks", (3, 1100), 17, 19, "bias", activation="relu"),
         linear("shared-residual", (5, 7), 16, 16, residual=normal(7, 16)),
+        linear("tanh", (9,), 20, 33, norm=(normal(20), None), activation="gelu_tanh"),
         linear("no-rows", (0,), 5, 7, *FUSED),
         linear("no-inputs", (3,), 0, 7, *FUSED, activation="gelu"),
         linear("no-outputs", (3,), 5, 0, *FUSED),
@@ -107,6 +108,7 @@ LINEAR = {
 MLP = {
     FIRST: [mlp("fused", (8, 3), 5, 11, 7, norm=_norm(5), residual=normal(8, 3, 7))],
     CONFORMANCE: [
+        mlp("tanh", (9,), 20, 40, 12, activation="gelu_tanh"),
         mlp("bare", (154,), 32, 128, 32, biased=False, activation=None),
         mlp("vector", (), 1, 1, 1),
         mlp("no-rows", (0,), 4, 5, 6),

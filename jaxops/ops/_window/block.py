@@ -1,9 +1,11 @@
 """`window_block`, and the packing of its weights."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import asdict
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
@@ -12,7 +14,8 @@ from jaxtyping import Array, Float, Int
 from jaxops._core import options
 from jaxops._core.op import Decomposition, Rule
 from jaxops._core.pytree import pytree, static
-from jaxops._core.selection import Implementation
+from jaxops._core.selection import Implementation, scope
+from jaxops._core.sharding.placement import align, gathered
 from jaxops._core.signature import FLOAT_NAMES, FP8, as_array, as_typed
 from jaxops.ops._fp8 import WITH_FP8
 from jaxops.ops._samples import window as samples
@@ -27,11 +30,13 @@ from jaxops.ops._window.layout import (
     SWIN,
     WIDEST,
     Layout,
-    Pair,
 )
+from jaxops.ops._window.reference import Stages
 
 Kind: TypeAlias = Literal["swin", "hiera", "l2", "fp8"]
 Offset: TypeAlias = int | tuple[Any, Any] | Int[Array, "*#b 2"]
+
+Pair: TypeAlias = Iterable[Array | None]  # A tuple of two, or an `nn.Linear`.
 
 _OP = "window_block"
 _MOST_CPU_WEIGHTS = 2**22  # The two tie at 512 channels, and smaller ops win at 768.
@@ -250,6 +255,27 @@ def _split_offset(offset: Any, window: int) -> tuple[Array | None, tuple[int, ..
     return jnp.broadcast_to(offset, 2) if offset.ndim == 0 else offset, (0, 0)
 
 
+@partial(jax.jit, static_argnames="shift", inline=True)
+def _in_int8(weights: WindowWeights, shift: tuple, x: Array, offset: Any, scales: Any) -> Array:
+    batch, weights = x.shape[:-3], gathered(weights)
+
+    def one_map(x: Array, given: dict[str, Array]) -> Array:
+        packed = {"matrices": weights._matrices, "vectors": weights._vectors}
+        form = {"shift": shift, "round_output": True, "factor_dtype": x.dtype}
+        stages = Stages(
+            x, table=weights._table, **packed, **given, **form, **asdict(weights._layout)
+        )
+        return parts.by_layers(stages, int8=True)[0]
+
+    given = {"offset": offset, "branch_scales": scales}
+    given = jax.tree.map(lambda pair: jnp.broadcast_to(pair, (*batch, 2)), given)
+    function = one_map
+    for _ in batch:
+        function = jax.vmap(function)
+    leaves, structure = jax.tree.flatten((x, given))
+    return function(*jax.tree.unflatten(structure, align(leaves, len(batch))))
+
+
 def window_block(
     x: Float[Array, "*b h w c"],
     weights: WindowWeights,
@@ -258,6 +284,7 @@ def window_block(
     coarse: Float[Array, "*b h/2 w/2 low"] | None = None,
     branch_scales: Float[Array, "*#b 2"] | None = None,
     round_output: bool = True,
+    int8: bool = False,
     implementation: Implementation = None,
 ) -> Any:
     """Runs a whole window-transformer layer in one kernel.
@@ -270,6 +297,7 @@ def window_block(
       coarse: The map that a decoder layer expands.
       branch_scales: Multiply the attention and the MLP branch, as stochastic depth does.
       round_output: False keeps an "fp8" layer's output in f16, for a model's head.
+      int8: Runs a "swin" or "hiera" layer as `attention` between the 8-bit `linear` and `mlp`.
 
     Returns:
       The new map, in the dtype of `x`. An encoder layer returns that and the merged map.
@@ -292,6 +320,11 @@ def window_block(
         if branch_scales.dtype.itemsize < 4:
             branch_scales = branch_scales.astype("f4")
     traced, shift = _split_offset(offset, layout.window)
+    if options.flag(_OP, "int8", int8):
+        _require(layout.kind in (SWIN, HIERA), '`int8` is for the kinds "swin" and "hiera"')
+        if x.size:
+            with scope(implementation):
+                return _in_int8(weights, shift, x, traced, branch_scales)
     return _window_block(
         x,
         coarse,

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -9,8 +10,8 @@ from jax import Array
 
 from jaxops._core.broadcast import broadcast_against
 from jaxops._core.signature import FP8
+from jaxops.ops import _dense
 from jaxops.ops._attention import attention
-from jaxops.ops._dense import linear, mlp
 from jaxops.ops._math import pool_cells
 from jaxops.ops._window.layout import HIERA, SWIN
 from jaxops.ops._window.reference import Stages
@@ -31,7 +32,7 @@ def in_parts(op: Callable[..., Array], **arguments: Any) -> list[Array]:
     # The kernel chooses a cell's largest value before it rounds. Its gradient must choose alike.
     if arguments["pools"] and arguments["factor_dtype"] == jnp.float32:
         arguments = _in_f32(arguments)
-    return _by_layers(Stages(**arguments))
+    return by_layers(Stages(**arguments))
 
 
 def _in_f32(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -39,9 +40,9 @@ def _in_f32(arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments | {name: arguments[name].astype("f4") for name in floats}
 
 
-def _by_layers(stages: Stages) -> list[Array]:
+def by_layers(stages: Stages, int8: bool = False) -> list[Array]:
     """A "swin" or "hiera" block from `linear`, `attention` and `mlp`."""
-    x = stages.x
+    x, linear, mlp = stages.x, partial(_dense.linear, int8=int8), partial(_dense.mlp, int8=int8)
     layout, weights, grid = stages.layout, stages.weights, stages.grid
     norm1, norm2 = ({"norm": weights[name], "eps": layout.eps} for name in ("norm1", "norm2"))
 
