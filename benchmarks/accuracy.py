@@ -1,7 +1,8 @@
-"""What SAM 2.1 tiny's faster settings cost: `python -m benchmarks.accuracy [int8] [sizes]`."""
+"""What the faster settings cost: `python -m benchmarks.accuracy [int8] [backbones] [sizes]`."""
 
 import sys
 import time
+from functools import partial
 
 import numpy as np
 from skimage import color, data
@@ -10,8 +11,9 @@ from benchmarks import sam2
 from benchmarks.report import describe_machine, print_header, print_row
 from benchmarks.tracking import FULL
 from jaxops._core.accuracy import relative_error
-from jaxops.models import EncodedImage, Prompt, Sam2, Sam2Features
-from jaxops.models.sam2._pictures import to_pixels
+from jaxops._core.timing import race
+from jaxops.media._pixels import to_pixels
+from jaxops.models import Dinov2, EncodedImage, Prompt, Sam2, Sam2Features, Swin
 from tests.models import clips, scenes
 
 PHOTOS = ("astronaut", "camera", "chelsea", "coffee", "coins", "retina", "rocket", "motorcycle")
@@ -65,6 +67,18 @@ def int8() -> None:
         print_row(name, len(values), *figures, f"{np.median(errors[name]):.3f}", worst)
 
 
+def backbones() -> None:
+    pixels = np.stack([to_pixels(_photo(title), 224) for title in PHOTOS])
+    names = {Dinov2: "facebook/dinov2-small", Swin: "microsoft/swin-tiny-patch4-window7-224"}
+    print_header("Model", "Error of features", "The time in f32 over that in int8")
+    for kind, name in names.items():
+        runs = {
+            flag: partial(kind.from_pretrained(name, int8=flag), pixels) for flag in (False, True)
+        }
+        error, times = relative_error(runs[True]().features, runs[False]().features), race(runs, 7)
+        print_row(name, f"{error:.3f}", f"{times[False] / times[True]:.2f}")
+
+
 def sizes() -> None:
     sam, full = Sam2.from_pretrained(scenes.TINY), []
     print_header("Size", "s a frame", "Median IoU", "Least IoU", "Other verdicts")
@@ -83,6 +97,6 @@ def sizes() -> None:
 
 if __name__ == "__main__":
     describe_machine("onnxruntime")
-    for part in sys.argv[1:] or ("int8", "sizes"):
-        {"int8": int8, "sizes": sizes}[part]()
+    for part in sys.argv[1:] or ("int8", "backbones", "sizes"):
+        {"int8": int8, "backbones": backbones, "sizes": sizes}[part]()
         print()

@@ -9,8 +9,8 @@ import torch
 
 from benchmarks.table import Job, normal, tensors, with_gradients, with_torch_gradients
 from jaxops import nn, ops
-from jaxops.checkpoint._state_dict import StateDict
-from jaxops.models._deformable import attention_from
+from jaxops.checkpoint import _tensors
+from jaxops.models._deformable import attention_table
 
 LEVELS = ((100, 167), (50, 84), (25, 42), (13, 21))
 PIXELS, HEADS, WIDTH, POINTS = sum(h * w for h, w in LEVELS), 8, 32, 4
@@ -59,9 +59,9 @@ def module_job(queries: int, scale: int) -> Job:
 
     module = detr.DeformableDetrMultiscaleDeformableAttention(DeformableDetrConfig(), HEADS, POINTS)
     module.requires_grad_(False).sampling_offsets.weight.normal_(std=2 / 16)
-    state = StateDict({f"m.{k}": x.numpy() for k, x in module.state_dict().items()}, "transformers")
-    c = HEADS * WIDTH
-    block = attention_from(state, "m", c, HEADS, (POINTS,) * len(LEVELS))
+    c, sizes = HEADS * WIDTH, {"heads": HEADS, "levels": len(LEVELS), "points": POINTS}
+    shapes = _tensors.blank(nn.DeformableAttention.init, c, **sizes)
+    block = _tensors.load(shapes, attention_table(""), module.state_dict(), "transformers", ("",))
     arrays = normal(scale, queries, c), normal(scale, PIXELS, c), references(queries)
 
     def peers() -> dict:

@@ -16,8 +16,8 @@ from skimage import data
 from benchmarks.memory import encoder_gradient
 from benchmarks.report import THREADS
 from benchmarks.table import Call, Job
+from jaxops.media._pixels import to_pixels
 from jaxops.models import Prompt, Sam2
-from jaxops.models.sam2._pictures import to_pixels
 from tests.models import peer
 from tests.models.scenes import TINY
 

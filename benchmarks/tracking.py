@@ -9,8 +9,8 @@ import torch
 
 from benchmarks.sam2 import DECODER_FLOPS, ENCODER_FLOPS, models, photos
 from benchmarks.table import Call, Job
+from jaxops.media._pixels import to_pixels
 from jaxops.models import Sam2
-from jaxops.models.sam2._pictures import to_pixels
 from tests.models import clips, scenes, video_peer
 
 CUP = clips.PHOTO_PROMPTS["cup"]

@@ -23,7 +23,7 @@ from benchmarks.tracking import FULL
 from benchmarks.windows import UNETS
 from jaxops import default_implementation, ops
 from jaxops.models import Naf, Prompt, Sam2, WindowUNet
-from jaxops.models.sam2 import _encoder
+from jaxops.nn import _transformer
 from tests.models import clips, video_peer
 
 PLAIN = {"plain JAX": plain_jax.namespace("xla")}
@@ -44,10 +44,10 @@ def cells(times: Mapping[str, float], names: list[str]) -> list[str]:
 def with_ops(namespace: Any, implementation: Any, function: Callable, *arguments: Any) -> Any:
     """Runs a model with stand-ins for the ops. Peers get no fused block in place of those."""
     stand_ins = {name: getattr(namespace, name) for name in ops.__all__}
-    fused = _encoder._FUSED_CHANNELS if namespace is ops else 0
+    fused = _transformer._FUSED_CHANNELS if namespace is ops else 0
     with (
         mock.patch.multiple(ops, **stand_ins),
-        mock.patch.object(_encoder, "_FUSED_CHANNELS", fused),
+        mock.patch.object(_transformer, "_FUSED_CHANNELS", fused),
         default_implementation(implementation),
     ):
         return function(*arguments)

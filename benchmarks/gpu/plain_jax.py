@@ -114,6 +114,11 @@ def without_kernels(function: Callable) -> Callable:
     return run
 
 
+def _as_an_op(function: Callable) -> Callable:
+    """It takes an `implementation`, which layers pass on."""
+    return lambda *arguments, implementation=None, **options: function(*arguments, **options)
+
+
 def namespace(implementation: Any) -> SimpleNamespace:
     """A stand-in for `jaxops.ops`, whose attention is JAX's "xla" or "cudnn"."""
     # The other ops' references are already what one would write.
@@ -127,4 +132,4 @@ def namespace(implementation: Any) -> SimpleNamespace:
         "attention": partial(attention, implementation),
         "window_attention": partial(window_attention, implementation),
     }
-    return SimpleNamespace(**others | own)
+    return SimpleNamespace(**others | {name: _as_an_op(function) for name, function in own.items()})

@@ -1,1 +1,1 @@
-"""Reading checkpoints from the Hugging Face hub or a folder. Not public."""
+"""The one way from a configuration and named tensors to a model, and back. Not public."""

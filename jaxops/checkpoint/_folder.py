@@ -3,30 +3,26 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterator
+import shutil
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from jaxops._core.extras import require
-from jaxops.checkpoint._files import read_safetensors
-from jaxops.checkpoint._settings import Settings
-from jaxops.checkpoint._state_dict import StateDict
+from jaxops._core.files import replacing
+from jaxops.checkpoint._files import read_safetensors, write_tensors
+from jaxops.checkpoint._settings import Config
 
 CONFIG, WEIGHTS = "config.json", "model.safetensors"
 _INDEX = f"{WEIGHTS}.index.json"  # It lists the files of weights that are sharded.
-
-Model = TypeVar("Model")
 
 
 class Checkpoint:
     """Reads the configuration at once, and fetches the weights only when they are needed."""
 
-    def __init__(
-        self, name: str | os.PathLike, revision: str | None, title: str, *types: str
-    ) -> None:
-        """`title` names the model in errors, and `types` are its `model_type`s."""
+    def __init__(self, name: str | os.PathLike, revision: str | None) -> None:
         self.name, self.folder = str(name), Path(name).expanduser()
         self._is_on_hub = not self.folder.is_dir()
         if self._is_on_hub:
@@ -42,7 +38,7 @@ class Checkpoint:
                 self.folder = self._download(CONFIG, revision).parent
         elif revision is not None:
             raise ValueError(f"`revision` is for a model on the hub, but {name} is a folder.")
-        self.settings = Settings(_read_json(self._file(CONFIG)), self.name, title, *types)
+        self.config = Config(_read_json(self._file(CONFIG)), self.name)
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -101,15 +97,12 @@ class Checkpoint:
             tensors |= read_safetensors(self._file(file))[0]
         return tensors
 
-    def load(
-        self, build: Callable[[StateDict, Settings], Model], owned: tuple[str, ...], **naming: Any
-    ) -> Model:
-        """What `build` makes of the tensors. `owned` and `naming` go to `StateDict`."""
-        build(StateDict({}, self.name), self.settings)  # It refuses a setting before any download.
-        state = StateDict(self.read_tensors(), self.name, **naming)
-        model = build(state, self.settings)
-        state.finish(owned)
-        return model
+    def write_copy(self, folder: Path, tensors: dict[str, np.ndarray]) -> None:
+        """Writes this configuration with other tensors. If that fails, neither file changes."""
+        folder.mkdir(parents=True, exist_ok=True)
+        with replacing(folder / CONFIG) as draft:
+            shutil.copyfile(self.folder / CONFIG, draft)
+            write_tensors(folder / WEIGHTS, tensors, {"format": "pt"})
 
 
 def _read_json(path: Path) -> dict[str, Any]:

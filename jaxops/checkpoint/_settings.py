@@ -1,52 +1,144 @@
-"""Reads settings from the `config.json` that transformers writes."""
+"""A model's settings: how they are declared, checked, and read from transformers' configuration."""
 
-from collections.abc import Mapping
-from typing import Any
+import dataclasses
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeVar
 
+import numpy as np
 
-def _is_like(value: Any, default: Any, least: int) -> bool:
-    if isinstance(default, list | tuple):
-        if not isinstance(value, list) or (
-            isinstance(default, list) and len(value) != len(default)
-        ):
-            return False
-        return all(type(member) is int and member >= least for member in value)
-    if isinstance(default, bool):
-        return isinstance(value, bool)
-    if isinstance(default, float):
-        return type(value) in (int, float) and value >= 0
-    return type(value) is int and value >= least
+from jaxops._core.options import LARGEST
+
+Settings = TypeVar("Settings")
+MOST_LAYERS = 1024
 
 
-class Settings:
-    """A path names a setting, with dots between the names of nested objects."""
+@dataclasses.dataclass(frozen=True)
+class _Kind:
+    """What values a setting may have; see `setting`."""
 
-    def __init__(self, config: dict[str, Any], source: str, title: str, *types: str) -> None:
-        self._config, self.source = config, source
-        if (kind := config.get("model_type")) not in types:
+    default: Any
+    least: int = 1
+    most: int = LARGEST
+    item: Any = 0
+
+    def convert(self, value: Any) -> Any:
+        """`value` in the default's type, or `None` if it is of another type or out of range."""
+        is_flag = isinstance(value, bool | np.bool_)
+        match self.default:
+            case tuple() if isinstance(value, tuple | list):
+                members = tuple(map(_Kind(self.item, self.least, self.most).convert, value))
+                return None if None in members else members
+            case bool():
+                return bool(value) if is_flag else None
+            case str() if isinstance(value, str):
+                return value
+            case float() if isinstance(value, numbers.Real) and not is_flag:
+                return float(value) if 0 <= float(value) < math.inf else None
+            case int() if isinstance(value, numbers.Integral) and not is_flag:
+                return int(value) if self.least <= int(value) <= self.most else None
+        return None
+
+
+def setting(default: Any, path: str | None = None, **limits: Any) -> Any:
+    """A field of a frozen dataclass of settings.
+
+    Args:
+      default: Gives the type too. It is also what transformers takes where `path` is left out.
+      path: Where a configuration has it, with dots between the names of nested objects.
+      limits: The `least` and the `most` of its integers, and for a tuple an example `item`.
+    """
+    return dataclasses.field(default=default, metadata={"path": path, "limits": limits})
+
+
+def checked(kind: type[Settings], owner: str, given: Mapping[str, Any]) -> Settings:
+    """The settings of a call to `init`, as plain hashable values."""
+    fields = {field.name: field for field in dataclasses.fields(kind)}  # type: ignore[arg-type]
+    values = {}
+    for name, value in given.items():
+        if name not in fields:
+            raise TypeError(f"{owner} has no setting `{name}`. It has {', '.join(fields)}.")
+        default = fields[name].default
+        values[name] = _Kind(default, **fields[name].metadata["limits"]).convert(value)
+        if values[name] is None:
+            raise ValueError(f"{owner}: `{name}` must be a value like {default!r}, got {value!r}.")
+    return kind(**values)
+
+
+def width_ratio(widths: Iterable[tuple[int, ...]]) -> float:
+    """The `mlp_ratio` for these (channels, hidden) widths. A model rounds the product down."""
+    pairs = list(widths)
+    ratio = max(hidden / channels for channels, hidden in pairs)
+    is_exact = all(int(channels * ratio) >= hidden for channels, hidden in pairs)
+    return ratio if is_exact else math.nextafter(ratio, math.inf)
+
+
+class Config:
+    """The contents of a `config.json`. `source` names it in errors."""
+
+    def __init__(self, contents: Any, source: str) -> None:
+        """`contents` is a mapping, or one of transformers' configuration objects."""
+        if not isinstance(contents, Mapping) and not hasattr(contents, "to_dict"):
+            raise TypeError(
+                "`config` must be a transformers configuration or the contents of its "
+                f"config.json, got {type(contents).__name__}."
+            )
+        self._contents = contents if isinstance(contents, Mapping) else contents.to_dict()
+        self.source = source
+        self.model_type: Any = self._contents.get("model_type")
+
+    def require_type(self, title: str, types: Iterable[str]) -> None:
+        if self.model_type not in list(types):
             raise ValueError(
-                f"{source} is not {title} as transformers saves it: its type is {kind!r}."
+                f"{self.source} is not {title} as transformers saves it: its `model_type` must be "
+                f"one of {list(types)}, got {self.model_type!r}."
             )
 
-    def find(self, path: str, default: Any) -> Any:
-        value: Any = self._config
+    def find(self, path: str, default: Any = None) -> Any:
+        """The value as it is, unchecked."""
+        value: Any = self._contents
         for key in path.split("."):
-            value = value.get(key) if isinstance(value, dict) else None
+            value = value.get(key) if isinstance(value, Mapping) else None
         return default if value is None else value
 
-    def get(self, path: str, default: Any, least: int = 1) -> Any:
-        """A value like the default, with integers from `least`. A tuple is a list of any length."""
-        value = self.find(path, list(default) if isinstance(default, tuple) else default)
-        if not _is_like(value, default, least):
+    def get(self, path: str, default: Any, **limits: Any) -> Any:
+        """A value of the default's type; see `setting`."""
+        value = self.find(path, default)
+        if (converted := _Kind(default, **limits).convert(value)) is None:
             raise ValueError(
                 f"{self.source} sets {path} to {value!r}, not a value like {default!r}."
             )
-        return value
+        return converted
+
+    def choose(self, path: str, default: str, meanings: Mapping[str, Any]) -> Any:
+        if (value := self.get(path, default)) not in meanings:
+            raise ValueError(
+                f"{self.source} sets {path} to {value!r}; only {list(meanings)} are supported."
+            )
+        return meanings[value]
+
+    def activation(self, path: str, default: str) -> Any:
+        """By its name in jaxops."""
+        names = {name: name for name in ("gelu", "relu", "silu")} | {"swish": "silu"}
+        tanh = dict.fromkeys(("gelu_new", "gelu_pytorch_tanh"), "gelu_tanh")
+        return self.choose(path, default, names | tanh)
 
     def require(self, fixed: Mapping[str, Any]) -> None:
-        """Checks the settings that transformers lets vary, but that a model here is built on."""
+        """Checks the values that transformers lets vary, but that a model here is built on."""
         for path, wanted in fixed.items():
-            if (value := self.find(path, wanted)) != wanted:
+            value = self.find(path, wanted)
+            if (list(value) if isinstance(value, tuple) else value) != wanted:
                 raise ValueError(
                     f"{self.source} sets {path} to {value!r}; only {wanted!r} is supported."
                 )
+
+    def read(self, kind: type, **defaults: Any) -> dict[str, Any]:
+        """Each setting of `kind` that has a path. `defaults` replace the declared ones."""
+        return {
+            field.name: self.get(
+                path, defaults.get(field.name, field.default), **field.metadata["limits"]
+            )
+            for field in dataclasses.fields(kind)
+            if (path := field.metadata["path"])
+        }

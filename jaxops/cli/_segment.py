@@ -10,6 +10,7 @@ from jaxops._core.extras import require
 from jaxops.media import overlay, read_image
 from jaxops.media._write import LOSSLESS, check_destination, check_distinct, write_image
 from jaxops.models import Prompt, Sam2
+from jaxops.models.sam2._checks import check_side
 from jaxops.models.sam2._pictures import check_prompt
 
 DEFAULT_MODEL = "facebook/sam2.1-hiera-tiny"
@@ -37,10 +38,21 @@ def declare_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--model", default=DEFAULT_MODEL, help="a hub name or a folder (default: %(default)s)"
     )
+    parser.add_argument(
+        "--size",
+        type=int,
+        metavar="N",
+        help="the side that the model sees: 512 for speed, or the one that it was tuned at",
+    )
     parser.add_argument("--revision", help="a branch, tag or commit of a model on the hub")
     parser.add_argument(
         "--int8", action="store_true", help="encode in 8 bits: faster on a CPU, a little less exact"
     )
+
+
+def check_size(arguments: argparse.Namespace) -> None:
+    if arguments.size is not None:
+        check_side("--size", arguments.size)
 
 
 def load_model(arguments: argparse.Namespace) -> Sam2:
@@ -107,7 +119,8 @@ def _check_outputs(arguments: argparse.Namespace, *inputs: Path) -> None:
 
 def _run(arguments: argparse.Namespace, image: np.ndarray, prompt: Prompt) -> None:
     check_prompt(prompt, image.shape[:2])  # Before a download that may be long.
-    (result,) = load_model(arguments).segment_objects(image, [prompt])
+    check_size(arguments)
+    (result,) = load_model(arguments).segment_objects(image, [prompt], size=arguments.size)
     mask = result.masks[0]
     print(
         f"The mask covers {mask.mean():.1%} of the picture; predicted IoU {result.scores[0]:.2f}."

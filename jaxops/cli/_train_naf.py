@@ -13,9 +13,9 @@ from jax import Array
 from jaxops._core.extras import require
 from jaxops.cli._upsample import declare_backbone, positive
 from jaxops.media import read_image
+from jaxops.media._pixels import to_pixels
 from jaxops.media._write import check_destination, check_distinct
 from jaxops.models import Dinov2, Naf
-from jaxops.models.sam2._pictures import to_pixels
 from jaxops.nn._resize import bilinear
 
 _TARGET, _GUIDE, _BATCH = 32, 128, 4  # The target's side in patches, and the guide's in pixels.
@@ -80,9 +80,7 @@ def _error(naf: Naf, example: _Example) -> Array:
 
 def _train(naf: Naf, examples: Sequence[_Example], steps: int, rate: float) -> Naf:
     optax, rng = require("optax", "train"), np.random.default_rng(1)
-    optimizer = optax.adamw(
-        rate, weight_decay=1e-5, mask=lambda m: jax.tree.map(lambda x: x is not m.periods, m)
-    )
+    optimizer = optax.adamw(rate, weight_decay=1e-5)
 
     @jax.jit
     def step(naf: Naf, state: Any, batch: _Example) -> tuple:

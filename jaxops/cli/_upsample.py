@@ -9,9 +9,9 @@ import numpy as np
 
 from jaxops._core.files import replacing
 from jaxops.media import feature_pictures, read_image
+from jaxops.media._pixels import to_pixels
 from jaxops.media._write import check_destination, check_distinct, write_image
 from jaxops.models import Dinov2, Naf
-from jaxops.models.sam2._pictures import to_pixels
 
 _LARGEST_SIDE, _MOST_PIXELS = 2048, 2**22
 _NO_WEIGHTS = (

@@ -15,9 +15,9 @@ from jaxops._core import options
 from jaxops._core.pytree import pytree, static
 from jaxops._core.selection import Implementation, scope
 from jaxops._core.signature import as_array
-from jaxops.nn import PackedWindowBlock, WindowBlock
-from jaxops.nn._window import dense_pair, pair_to_fp8
-from jaxops.ops._window.layout import Pair
+from jaxops.nn import Linear, PackedWindowBlock, WindowBlock
+from jaxops.nn._dropout import split_key
+from jaxops.nn._window import layer_to_fp8, normal_layer
 
 Layer: TypeAlias = WindowBlock | PackedWindowBlock
 
@@ -54,8 +54,8 @@ class WindowUNet:
     encoders: tuple[Layer, ...]
     middle: tuple[Layer, ...]
     decoders: tuple[Layer, ...]
-    outer: tuple[Pair, Pair] | None
-    head: Pair | None
+    outer: tuple[Linear, Linear] | None
+    head: Linear | None
     kind: Literal["l2", "fp8"] = static()
     inputs: int = static()
     outputs: int = static()
@@ -132,10 +132,10 @@ class WindowUNet:
         ]
         outer, head = None, None
         if not has_outer_blocks:
-            merge = dense_pair(next(keys), 4 * inputs, channels[1], dtype)
-            outer = merge, dense_pair(next(keys), channels[1], 4 * channels[0], dtype)
+            merge = normal_layer(next(keys), 4 * inputs, channels[1], dtype)
+            outer = merge, normal_layer(next(keys), channels[1], 4 * channels[0], dtype)
         if kind == "l2":
-            head = dense_pair(next(keys), channels[0], outputs, dtype)
+            head = normal_layer(next(keys), channels[0], outputs, dtype)
         net = cls(
             tuple(encoders), tuple(plain), tuple(decoders), outer, head, kind, inputs, outputs
         )
@@ -161,7 +161,7 @@ class WindowUNet:
 
     def to_fp8(self) -> Self:
         """An "fp8" net with matrices in FP8 and all else in f16. Its results do not change."""
-        outer = self.outer and tuple(map(pair_to_fp8, self.outer))
+        outer = self.outer and tuple(map(layer_to_fp8, self.outer))
         return self._map_layers(WindowBlock.to_fp8, outer=outer)
 
     def _offsets(self, role: str, index: int) -> np.ndarray:
@@ -208,7 +208,7 @@ class WindowUNet:
 
     def _run(self, x: Array, frame: Any, key: Array | None) -> Array:
         count = 2 * len(self.encoders) + len(self.middle)
-        keys = iter([None] * count if key is None else jax.random.split(key, count))
+        keys = iter(split_key(key, count))
 
         def run(layer: Layer, role: str, index: int, *maps: Array, **more: Any) -> Any:
             cycle = self._offsets(role, index)
@@ -231,4 +231,4 @@ class WindowUNet:
             x = run(layer, "decoder", index, skips[index], x, round_output=not is_last)
         if self.outer:
             x = ops.patch_expand(x, None, *self.outer[1], fp8=self.kind == "fp8")
-        return x if self.head is None else ops.linear(x, *self.head)
+        return x if self.head is None else self.head(x)

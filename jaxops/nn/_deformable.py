@@ -14,7 +14,7 @@ from jaxops._core.broadcast import widened
 from jaxops._core.pytree import pytree, static
 from jaxops._core.selection import Implementation, scope
 from jaxops._core.signature import Spec, as_array, match
-from jaxops.nn._layers import Linear, split_heads
+from jaxops.nn._dense import Linear
 from jaxops.ops._deformable import LevelShapes, Sampling, is_discrete, level_sizes, point_counts
 from jaxops.ops._fused_deformable import check_references, place_points
 
@@ -72,7 +72,8 @@ class DeformableAttention:
         `points` is one number for all levels, or one each. For the last three keywords, see
         `ops.fused_deformable_attention`.
         """
-        channels, heads = split_heads(_NAME, channels, heads)
+        channels = options.integer(_NAME, "channels", channels, 1)
+        heads = options.divisor(_NAME, "heads", heads, channels)
         counts = point_counts(_NAME, "points", points, options.integer(_NAME, "levels", levels, 1))
         is_discrete(_NAME, sampling)
         angles = 2 * np.pi * np.arange(heads) / heads

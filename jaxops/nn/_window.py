@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,14 +18,25 @@ from jaxops._core.pytree import pytree, static
 from jaxops._core.selection import Implementation
 from jaxops._core.sharding.placement import gathered
 from jaxops._core.signature import as_array
-from jaxops.nn._layers import split_heads
+from jaxops.nn._dense import Linear
 from jaxops.ops._fp8 import round_to_f16
 from jaxops.ops._window.block import Kind, Offset, kind_code
-from jaxops.ops._window.layout import LARGEST_WINDOW, Pair
+from jaxops.ops._window.layout import LARGEST_WINDOW
 
 _NAME = "WindowBlock"
 _HEAD_WIDTH = 32  # Of "l2" and "fp8".
+_NORMS = ("norm1", "norm2")
 _LAYERS = ("qkv", "projection", "up", "down", "shortcut", "expand", "merge")
+
+
+class WindowNorm(NamedTuple):
+    """The weights of a `WindowBlock`'s norm. The block's kind says which norm it is."""
+
+    scale: Array
+    bias: Array | None
+
+
+jax.export.register_namedtuple_serialization(WindowNorm, serialized_name="jaxops.WindowNorm")
 
 
 @pytree
@@ -35,6 +46,7 @@ class PackedWindowBlock:
     weights: ops.WindowWeights
     shift: tuple[int, int] = static()
     drop_rate: float = static()
+    int8: bool = static()
 
     def __call__(
         self,
@@ -58,17 +70,23 @@ class PackedWindowBlock:
             coarse=coarse,
             branch_scales=scales,
             round_output=round_output,
+            int8=self.int8,
             implementation=implementation,
         )
 
 
-def dense_pair(key: Array, inputs: int, outputs: int, dtype: Any, gain: float = 1.0) -> Pair:
+def normal_layer(key: Array, inputs: int, outputs: int, dtype: Any, gain: float = 1.0) -> Linear:
     weight = jax.random.normal(key, (inputs, outputs), "f4") * (gain * inputs**-0.5)
-    return weight.astype(dtype), jnp.zeros(outputs, dtype)
+    return Linear(weight.astype(dtype), jnp.zeros(outputs, dtype))
 
 
-def pair_to_fp8(layer: Pair) -> Pair:
-    return ops.to_fp8(layer[0]), _to_f16(layer[1])
+def layer_to_fp8(layer: Linear) -> Linear:
+    return Linear(ops.to_fp8(layer.weight), _to_f16(layer.bias))
+
+
+def _named(kind: Any, part: Any) -> Any:
+    """A plain pair as a `kind`."""
+    return kind(*part) if type(part) in (tuple, list) and len(part) == 2 else part
 
 
 def _to_f16(tree: Any) -> Any:
@@ -96,26 +114,35 @@ class WindowBlock:
     """Pre-norm attention within windows, and an MLP, as one kernel.
 
     The fields are the arguments of `ops.pack_window_weights`, except that a "swin" `table` is
-    `[(2 * window - 1) ** 2, heads]`, by relative position.
+    `[(2 * window - 1) ** 2, heads]`, by relative position. A pair that is given for a norm becomes
+    a `WindowNorm`, and one for a layer a `Linear`. If `qkv` has `int8`, all the layers use it.
     """
 
-    norm1: Pair
-    qkv: Pair
+    norm1: WindowNorm
+    qkv: Linear
     table: Array | None
-    projection: Pair
-    norm2: Pair
-    up: Pair
-    down: Pair
+    projection: Linear
+    norm2: WindowNorm
+    up: Linear
+    down: Linear
     kind: Kind = static()
     window: int = static()
     heads: int = static()
-    shortcut: Pair | None = None
-    embed: tuple[Pair, ...] = ()
-    expand: Pair | None = None
-    merge: Pair | None = None
+    shortcut: Linear | None = None
+    embed: tuple[Linear, ...] = ()
+    expand: Linear | None = None
+    merge: Linear | None = None
     shift: tuple[int, int] = static(default=(0, 0))
     eps: float | None = static(default=None)
     drop_rate: float = static(default=0.0)
+
+    def __post_init__(self) -> None:
+        parts = {name: _named(WindowNorm, getattr(self, name)) for name in _NORMS}
+        parts |= {name: _named(Linear, getattr(self, name)) for name in _LAYERS}
+        if isinstance(self.embed, tuple | list):
+            parts["embed"] = tuple(_named(Linear, layer) for layer in self.embed)
+        for name, part in parts.items():
+            object.__setattr__(self, name, part)
 
     @classmethod
     def init(
@@ -159,11 +186,11 @@ class WindowBlock:
         outputs, is_plain = pool_to or channels, kind in ("swin", "hiera")
         inner = options.integer(_NAME, "heads", heads, 1) * _HEAD_WIDTH
         if is_plain:
-            inner, _ = split_heads(_NAME, outputs, heads)
+            inner = outputs
+            options.divisor(_NAME, "heads", heads, outputs)
         if options.flag(_NAME, "static_attention", static_attention) and kind != "l2":
             raise ValueError(f'{_NAME}: `static_attention` is for kind "l2", not "{kind}".')
-        if not options.real(_NAME, "drop_rate", drop_rate, 0) < 1:
-            raise ValueError(f"{_NAME}: `drop_rate` must be below 1, got {drop_rate}.")
+        drop_rate = options.rate(_NAME, "drop_rate", drop_rate)
         is_fp8 = jnp.dtype(dtype) == jnp.float8_e4m3fn
         if not jnp.issubdtype(dtype, jnp.floating) or (is_fp8 and kind != "fp8"):
             raise TypeError(f'{_NAME}: kind "{kind}" cannot have `dtype` {jnp.dtype(dtype)}.')
@@ -172,10 +199,13 @@ class WindowBlock:
         keys = iter(jax.random.split(key, 10))
 
         def layer(inputs: int | None, width: int | None, gain: float = 1.0) -> Any:
-            return dense_pair(next(keys), inputs, width, dtype, gain) if inputs and width else None
+            return (
+                normal_layer(next(keys), inputs, width, dtype, gain) if inputs and width else None
+            )
 
-        def norm(width: int, gain: float) -> Pair:
-            return jnp.full(width, gain, dtype), jnp.zeros(width, dtype) if is_plain else None
+        def norm(width: int, gain: float) -> WindowNorm:
+            bias = jnp.zeros(width, dtype) if is_plain else None
+            return WindowNorm(jnp.full(width, gain, dtype), bias)
 
         # An L2 norm divides by the root of a sum, not of a mean. Scores there have no scale.
         gain = 1.0 if is_plain else channels**0.5
@@ -189,7 +219,7 @@ class WindowBlock:
         second = [layer(channels, channels)] if embed_from and kind == "fp8" else []
         block = cls(
             norm(channels, gain),
-            qkv if is_plain else (qkv[0], None),
+            qkv if is_plain else Linear(qkv.weight),
             None if table is None else table.astype(dtype),
             layer(inner, outputs, 0.5),
             norm(outputs, gain if kind == "fp8" else 1.0),
@@ -204,7 +234,7 @@ class WindowBlock:
             merge=layer(4 * channels, merge_to),
             shift=options.pair(_NAME, "shift", shift, 0),
             eps=eps,
-            drop_rate=float(drop_rate),
+            drop_rate=drop_rate,
         )
         jax.eval_shape(cls.pack, block)  # It refuses what the kind does not take.
         cell = 2 if pool_to or expand_from or merge_to else 1
@@ -222,10 +252,10 @@ class WindowBlock:
         table = self.table
         if self.kind == "swin" and table is not None:
             table = _relative_table(table, self.window)
-        names = ("kind", "window", "heads", "norm1", "norm2", "embed", "eps", *_LAYERS)
+        names = ("kind", "window", "heads", "embed", "eps", *_NORMS, *_LAYERS)
         arguments = {name: getattr(self, name) for name in names}
         weights = ops.pack_window_weights(**arguments, table=table, dtype=dtype)
-        return PackedWindowBlock(weights, self.shift, self.drop_rate)
+        return PackedWindowBlock(weights, self.shift, self.drop_rate, self.qkv.int8)
 
     def to_fp8(self) -> Self:
         """An "fp8" block with matrices in FP8 and all else in f16. Its results do not change."""
@@ -233,11 +263,11 @@ class WindowBlock:
             raise ValueError(
                 f'{_NAME}: only kind "fp8" has FP8 weights, and this is "{self.kind}".'
             )
-        changes = {name: _to_f16(getattr(self, name)) for name in ("norm1", "norm2", "table")}
+        changes = {name: _to_f16(getattr(self, name)) for name in (*_NORMS, "table")}
         changes |= {
-            name: pair_to_fp8(getattr(self, name)) for name in _LAYERS if getattr(self, name)
+            name: layer_to_fp8(getattr(self, name)) for name in _LAYERS if getattr(self, name)
         }
-        return replace(self, embed=tuple(map(pair_to_fp8, self.embed)), **changes)
+        return replace(self, embed=tuple(map(layer_to_fp8, self.embed)), **changes)
 
     def __call__(
         self,

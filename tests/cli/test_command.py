@@ -51,15 +51,17 @@ def test_segment_works_on_the_upright_picture(small_checkpoint):
     assert set(files()) == {"in.png", "m.png", "o.jpg"}
 
 
-def test_the_int8_flag(small_checkpoint, monkeypatch):
+def test_the_int8_and_size_flags(small_checkpoint, monkeypatch):
     loaded, load = [], Sam2.from_pretrained
     monkeypatch.setattr(
         Sam2, "from_pretrained", lambda *a, **k: loaded.append(load(*a, **k)) or loaded[0]
     )
-    assert run("segment in.png --point 45,3 --mask m.png --int8 --model", small_checkpoint) == 0
-    assert all(block.int8 for stage in loaded[0].image_encoder.stages for block in stage)
+    line = "segment in.png --point 45,3 --mask m.png --int8 --size 32 --model"
+    assert run(line, small_checkpoint) == 0
+    assert loaded[0].settings["int8"]
     with Image.open("m.png") as mask:
-        np.testing.assert_array_equal(mask, 255 * loaded[0].segment(PICTURE, [(45, 3)]).masks[0])
+        want = loaded[0].segment(PICTURE, [(45, 3)], size=32).masks[0]
+        np.testing.assert_array_equal(mask, 255 * want)
 
 
 def test_demo_writes_an_overlay_and_caches_its_compilation(small_checkpoint, tmp_path):

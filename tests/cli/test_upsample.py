@@ -6,8 +6,8 @@ from PIL import Image
 
 from jaxops.cli import main
 from jaxops.media import feature_pictures
+from jaxops.media._pixels import to_pixels
 from jaxops.models import Dinov2, Naf
-from jaxops.models.sam2._pictures import to_pixels
 from tests.models.test_dinov2 import write_backbone
 from tests.support import assert_close
 
@@ -33,7 +33,7 @@ def test_train_and_upsample(run, tmp_path, capsys):
         (a != b).any()
         for a, b in zip(*map(jax.tree.leaves, (naf.branches, fresh.branches)), strict=True)
     )
-    assert_close(naf.periods, fresh.periods, 0)
+    assert naf.periods == fresh.periods
 
     assert run("upsample cat.png --weights naf.safetensors --size 36") == 0
     pixels = to_pixels(skimage.data.chelsea(), (24, 36))

@@ -12,8 +12,6 @@ import jaxops
 from jaxops import models, nn
 from tests.conformance import programs
 from tests.conformance.test_sharding import make_mesh
-from tests.models.test_dinov2 import write_backbone
-from tests.models.test_saving import swin
 from tests.support import assert_close, export_with_symbolic_batch
 
 KEY, LEVELS = jax.random.key(0), ((4, 6), (2, 3))
@@ -70,7 +68,33 @@ def tracking(sam, fine, medium, coarse, click):
     return jax.vmap(follow)(models.Sam2Features(fine, medium, coarse), click)
 
 
+def kit():
+    rates = {"dropout": 0.2, "attention_dropout": 0.2, "drop_rate": 0.2}
+    return {
+        "conv": nn.Conv2d.init(KEY, 4, 8, 3, padding="SAME", dilation=2),
+        "norm": nn.GroupNorm.init(KEY, 8, groups=2),
+        "block": nn.TransformerBlock.init(KEY, 8, heads=2, gated=True, layer_scale=0.5, **rates),
+        "across": nn.MultiHeadAttention.init(KEY, 8, heads=2, bias=False),
+    }
+
+
+def with_kit(kit, x, source):
+    tokens, _ = nn.flatten_pyramid([kit["norm"](kit["conv"](x))])
+    tokens = kit["block"](tokens, is_causal=True, key=KEY)
+    return kit["across"](tokens, source, residual=tokens)
+
+
+VIT = {"channels": 8, "depth": 1, "heads": 2, "patch_size": 2}
+SWIN = {
+    "channels": 4,
+    "depths": (2, 1),
+    "heads": (2, 2),
+    "window": 2,
+    "patch_size": 2,
+    "classes": 2,
+}
 SUBJECTS = {
+    "kit": Subject(kit, [(3, 4, 4), (5, 8)], with_kit),
     "swin-block": Subject(window(shift=1, drop_rate=0.5), [(5, 6, 8)], dropping),
     "packed-block": Subject(lambda: window(kind="l2", merge_to=4)().pack(), [(6, 6, 8)]),
     "pooling-block": Subject(
@@ -83,8 +107,9 @@ SUBJECTS = {
     ),
     "l2-net": Subject(unet("l2"), [(7, 6, 4)]),
     "fp8-net": Subject(unet("fp8"), [(7, 6, 4)]),
-    "swin": Subject(swin, [(9, 10, 3)]),
-    "dinov2": Subject("dinov2", [(6, 8, 3)]),
+    "swin": Subject(lambda: models.Swin.init(KEY, **SWIN), [(9, 10, 3)]),
+    "dinov2": Subject(lambda: models.Dinov2.init(KEY, image_size=6, **VIT), [(6, 8, 3)]),
+    "dinov3": Subject(lambda: models.Dinov3.init(KEY, registers=2, **VIT), [(6, 8, 3)]),
     "naf": Subject(
         lambda: models.Naf.init(KEY, channels=16, heads=2, blocks=1, kernel_size=3),
         [(36, 36, 3), (3, 4, 6), (5, 3)],
@@ -93,12 +118,6 @@ SUBJECTS = {
     "sam2": Subject("sam", [(64, 32, 3), (6, 1, 2), (16, 8)], segmenting),
     "sam2-video": Subject("sam", [(8, 8, 16), (4, 4, 32), (2, 2, 128), (1, 2)], tracking),
 }
-
-
-@pytest.fixture(scope="module")
-def dinov2(tmp_path_factory):
-    write_backbone(folder := tmp_path_factory.mktemp("dinov2") / "model")
-    return models.Dinov2.from_pretrained(folder)
 
 
 @pytest.fixture(scope="module", params=SUBJECTS)
@@ -126,10 +145,29 @@ def test_every_block_and_model_is_a_subject():
         name
         for module in (nn, models)
         for name in module.__all__
-        if {"__call__", "encode"} & set(vars(getattr(module, name)))
+        if isinstance(kind := getattr(module, name), type)
+        and {"__call__", "encode"} & set(dir(kind))
     }
-    made = {type(jax.eval_shape(s.make)).__name__ for s in SUBJECTS.values() if callable(s.make)}
-    assert made | {"Dinov2", "Sam2"} == callable_names
+    made = {"Sam2"}
+
+    def note(node):
+        made.add(type(node).__name__)
+
+    for subject in SUBJECTS.values():
+        if callable(subject.make):
+            jax.tree.leaves(jax.eval_shape(subject.make), is_leaf=note)
+    assert callable_names <= made
+
+
+@pytest.mark.parametrize("mode", ["auto", "explicit"])
+def test_dropout_keeps_a_batch_sharded(mode):
+    block, x = jax.jit(kit)()["block"], np.random.default_rng(0).standard_normal((4, 5, 8), "f4")
+    want = jax.jit(dropping)(block, x)
+    with jax.set_mesh(make_mesh(mode, (2,))):
+        arguments = jax.device_put(block, jax.P()), jax.device_put(x, jax.P("d"))
+        compiled = jax.jit(dropping).lower(*arguments).compile()
+    assert "all-gather" not in compiled.as_text()
+    assert_close(compiled(*arguments), want)
 
 
 def test_a_symbolic_batch(subject):

@@ -4,6 +4,7 @@ import dataclasses
 import inspect
 
 import jaxops
+from jaxops._saving.kinds import BLOCKS
 from jaxops.cli._main import _parser
 from tests.docs import kernels
 from tests.support import ROOT
@@ -13,12 +14,17 @@ GPU_PAGE = PAGE.with_name("gpu.md")
 MODULES = (jaxops.ops, jaxops.nn, jaxops.models, jaxops.media, jaxops)
 # The classes whose fields are public.
 RECORDS = {"Prompt", "Segmentation", "Sam2Features", "Sam2Masks", "SwinOutput", "Dinov2Output"}
-RECORDS |= {"EncodedImage", "WindowBlock"}
+RECORDS |= {"EncodedImage", *BLOCKS}
 INTRODUCTION = """# API reference
 
 These are all the public names. A program written against them keeps working in later releases.
 `help(name)` gives each one's shapes and arguments. This page is made from the code, by
 `python -m tests.docs.reference`.
+"""
+# This page is checked where Flax is not installed.
+FLAX = """## `jaxops.flax`
+
+It has `Block` and `attention_fn`, which have [a page of their own](flax.md).
 """
 
 
@@ -40,10 +46,15 @@ def _line(name, thing, arguments=""):
 
 
 def _class_lines(name, kind):
-    yield _line(
-        name, kind, _signature(kind) if name in RECORDS and dataclasses.is_dataclass(kind) else ""
-    )
-    for key, member in vars(kind).items():
+    yield _line(name, kind, _signature(kind) if name in RECORDS else "")
+    if settings := getattr(kind, "_SETTINGS", None):
+        defaults = (f"`{field.name}={field.default!r}`" for field in dataclasses.fields(settings))
+        yield f"  - Its settings, with their defaults: {', '.join(defaults)}."
+    members = {}
+    for base in kind.__mro__:
+        if base.__module__.startswith("jaxops"):
+            members |= {key: member for key, member in vars(base).items() if key not in members}
+    for key, member in members.items():
         if key.startswith("_") and key != "__call__":
             continue
         if isinstance(member, property):
@@ -70,7 +81,7 @@ def page():
             elif not inspect.ismodule(thing):
                 lines.append(_line(name, thing, _signature(thing)))
         lines.append("")
-    return "\n".join([*lines, "## The command\n", *_command_lines(), ""])
+    return "\n".join([*lines, FLAX, "## The command\n", *_command_lines(), ""])
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import pytest
 from huggingface_hub import constants
 from safetensors.numpy import load_file, save
 
-from jaxops.models import Dinov2, Sam2, Swin
+from jaxops.models import Dinov2, Dinov3, Sam2, Swin
 from tests.support import assert_close
 
 NAME = "someone/model"
@@ -118,7 +118,9 @@ def test_an_error_keeps_its_cause(hub, status, headers, cause):
         (Sam2, {"model_type": "sam2_video", "num_maskmem": 5}, "num_maskmem to 5"),
         (Swin, {"model_type": "swin", "use_absolute_embeddings": True}, "use_absolute_embeddings"),
         (Swin, {"model_type": "swin", "window_size": "wide"}, "window_size to 'wide'"),
-        (Dinov2, {"model_type": "dinov2", "use_swiglu_ffn": True}, "use_swiglu_ffn"),
+        (Dinov2, {"model_type": "dinov2", "hidden_act": "mish"}, "hidden_act to 'mish'"),
+        (Dinov3, {"model_type": "dinov3_convnext"}, "not a DINOv3 ViT"),
+        (Dinov3, {"model_type": "dinov3_vit", "num_attention_heads": 64}, "multiple of 4"),
         (Dinov2, {"model_type": "dinov2", "num_attention_heads": 7}, "7"),
     ],
 )

@@ -39,12 +39,11 @@ def test_sampling_equals_upsampling_and_a_guide_is_reused(naf):
     assert_close(half, dense, 2e-2)
 
 
-def test_gradients_reach_every_weight_but_the_periods(naf):
+def test_gradients_reach_every_weight(naf):
     gradient = jax.jit(jax.grad(lambda naf: jnp.square(naf.sample(IMAGE, FEATURES, UV, 10)).sum()))(
         naf
     )
-    assert all(np.isfinite(x).all() and x.any() for x in jax.tree.leaves(gradient.branches))
-    assert not gradient.periods.any()
+    assert all(np.isfinite(x).all() and x.any() for x in jax.tree.leaves(gradient))
 
 
 def test_the_worked_projection():
@@ -94,7 +93,7 @@ def test_a_file_is_the_official_layout_with_metadata(naf, tmp_path):
 
     tensors = load_file(tmp_path / "saved")
     kernel = tensors["image_encoder.sem_encoder.1.conv2.weight"]
-    assert_close(kernel.transpose(2, 3, 1, 0), naf.branches[1][2].kernel, 0)
+    assert_close(kernel.transpose(2, 3, 1, 0), naf.branches[1][2].convolution.kernel, 0)
     save_file(
         tensors, tmp_path / "one", {"jaxops_format": "1", "kernel_size": "5", "border": "zero"}
     )

@@ -1,18 +1,17 @@
 import dataclasses
-import re
 from unittest import mock
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from PIL import Image
-from safetensors import safe_open
-from safetensors.numpy import load_file, save_file
 
 import jaxops
+from jaxops.media._pixels import to_pixels
 from jaxops.models import Prompt, Sam2, Sam2Masks
 from jaxops.models.sam2._pictures import to_masks
 from tests.models import scenes
@@ -117,16 +116,6 @@ def test_int8_is_one_argument_and_survives_saving(sam, features, small_checkpoin
     assert_close(Sam2.from_pretrained(tmp_path / "folder"), sam, 0)
 
 
-def test_a_file_from_before_int8_opens(sam, features, tmp_path):
-    jaxops.save(tmp_path / "sam", sam)
-    with safe_open(tmp_path / "sam", "numpy") as file:
-        metadata = file.metadata()
-    metadata["model"], count = re.subn(r', ?"int8": ?false', "", metadata["model"])
-    save_file(load_file(tmp_path / "sam"), tmp_path / "old", metadata)
-    assert count == 7
-    assert_close(jaxops.load(tmp_path / "old").encode(PIXELS), features, 0)
-
-
 def test_vmap_over_models(sam):
     other = jax.tree.map(lambda x: x * 0.9, sam)
     both = jax.tree.map(lambda a, b: jnp.stack([a, b]), sam, other)
@@ -182,6 +171,42 @@ def test_segment_scales_prompts_and_sorts_masks(sam):
     assert_close((result.scores, result.logits), (want.scores[order], want.logits[order]))
     assert (result.masks.shape, result.masks.dtype) == ((3, 30, 50), bool)
     assert (sam.segment(PICTURE, [(9, 9)]).masks == sam.segment(encoded, [(9, 9)]).masks).all()
+
+
+def test_segmenting_at_another_size(sam):
+    encoded = sam.encode_image(PICTURE, size=32)
+    assert_close(encoded.features, sam.encode(to_pixels(PICTURE, 32)), 0)
+    want = sam.decode(encoded.features, [(16, 16)])
+    for picture, options in ((PICTURE, {"size": 32}), (encoded, {})):
+        result = sam.segment(picture, [(25, 15)], **options)
+        assert result.masks.shape == (1, 30, 50)
+        assert_close(result.logits, want.logits)
+    assert sam.segment(encoded, mask=result.logits[0]).logits.shape == (1, 8, 8)
+    with pytest.raises(ValueError, match="encoded at `size` 32, not 64"):
+        sam.segment(encoded, [(25, 15)], size=64)
+    with pytest.raises(ValueError, match="multiple of 32, got 100"):
+        sam.segment_all(PICTURE, size=100)
+
+
+def test_the_backbones_stages_make_the_features(sam):
+    stages, encoder = sam.encode_stages(PIXELS), sam.image_encoder
+    assert [x.shape[1:] for x in stages] == [(16, 16, 10), (8, 8, 20), (4, 4, 40), (2, 2, 80)]
+    assert_close(encoder.reductions[1](encoder.laterals[1](stages[1])), sam.encode(PIXELS).medium)
+
+
+def test_adamw_leaves_the_fourier_tables_alone(sam):
+    optimizer = optax.adamw(0.1, weight_decay=1)
+
+    @jax.jit
+    def step(decoder):
+        zeros, state = jax.tree.map(jnp.zeros_like, decoder), optimizer.init(decoder)
+        return optax.apply_updates(decoder, optimizer.update(zeros, state, decoder)[0])
+
+    tuned = dataclasses.replace(sam, mask_decoder=step(sam.mask_decoder))
+    before, after = sam.state_dict(), tuned.state_dict()
+    table, token = "shared_image_embedding.positional_embedding", "mask_decoder.iou_token.weight"
+    assert_close(after[table], before[table], 0)
+    assert_close(after[token], 0.9 * before[token])
 
 
 def test_mask_prompts(sam):

@@ -86,5 +86,5 @@ def test_gradients_stochastic_depth_and_a_map_within_one_window(tmp_path):
 
     config = json.loads((tmp_path / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | {"model_type": "swinv2"}))
-    with pytest.raises(ValueError, match=r"is not Swin .* its type is 'swinv2'"):
+    with pytest.raises(ValueError, match=r"is not Swin .* got 'swinv2'"):
         Swin.from_pretrained(tmp_path)

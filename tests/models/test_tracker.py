@@ -1,3 +1,4 @@
+import dataclasses
 import hashlib
 import json
 import shutil
@@ -11,8 +12,9 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 import jaxops
+from jaxops.media._pixels import to_pixels
 from jaxops.models import Prompt, Sam2
-from jaxops.models.sam2 import _pictures, _tracker, _video
+from jaxops.models.sam2 import _pictures, _step, _tracker
 from tests.models import clips, scenes
 from tests.models.clips import BLOB, BOX, CLICK, CLICKS, NOISE, SCRIPTS, play, steps
 from tests.support import assert_close, relative_error
@@ -43,7 +45,7 @@ def test_the_scripts_have_occlusions():
 def test_objects_come_and_go_without_meeting_or_compiling(sam):
     tracker, outputs = sam.tracker(), {"click": [], "late": []}
     tracker.step(NOISE[0], {"click": CLICK, "gone": Prompt(mask=BLOB)})
-    programs = _video.step._cache_size()
+    programs = _step.step._cache_size()
     for index in range(1, 21):
         if index == 12:
             tracker.remove("gone")
@@ -52,7 +54,7 @@ def test_objects_come_and_go_without_meeting_or_compiling(sam):
         assert {(mask.shape, mask.dtype.name) for mask in masks.values()} == {((48, 80), "bool")}
         for name in outputs.keys() & masks:
             outputs[name].append(tracker.outputs[name])
-    assert _video.step._cache_size() == programs
+    assert _step.step._cache_size() == programs
     for name, frames in (("click", slice(1, 21)), ("late", slice(None))):
         got = clips.summary(
             *zip(*((x.logits[0], x.object_score) for x in outputs[name]), strict=True)
@@ -62,7 +64,7 @@ def test_objects_come_and_go_without_meeting_or_compiling(sam):
 
 def test_the_step_runs_under_scan_and_vmap(sam):
     """One object starts with a click, and the other on frame 8."""
-    pixels = np.stack([_pictures.to_pixels(frame, 64) for frame in NOISE[:21]])
+    pixels = np.stack([to_pixels(frame, 64) for frame in NOISE[:21]])
     points, labels = np.zeros((21, 2, 3, 2), "f4"), np.full((21, 2, 3), -1)
     points[0, 0, 0], labels[0, 0, 0] = CLICK.points[0], 1
     points[8, 1], labels[8, 1] = CLICKS.points, CLICKS.labels
@@ -88,7 +90,7 @@ def test_the_step_runs_under_scan_and_vmap(sam):
 
 
 def test_a_full_state_gives_up_its_farthest_prompt(sam):
-    features = sam.encode(_pictures.to_pixels(NOISE[0], 64))
+    features = sam.encode(to_pixels(NOISE[0], 64))
     prompt, state = _pictures.to_video_model(CLICK, (48, 80), 64), sam.track_state()
     for index in (30, 2, 31, 33, 31, 20):
         state, _ = sam.track(state, features, index, **prompt)
@@ -240,3 +242,17 @@ def test_checkpoints_that_cannot_track(small_checkpoint, video_checkpoint, tmp_p
     (folder / "config.json").write_text(json.dumps(clips.SMALL_VIDEO_CONFIG | {"num_maskmem": 5}))
     with pytest.raises(ValueError, match="num_maskmem to 5; only 7"):
         Sam2.from_pretrained(folder)
+
+
+def test_gradients_reach_the_memory_through_the_tracker(sam):
+    features = sam.encode(np.stack([to_pixels(frame, 32) for frame in NOISE[:2]]))
+    first, second = (jax.tree.map(lambda x, i=i: x[i], features) for i in range(2))
+
+    def loss(video):
+        model = dataclasses.replace(sam, video=video)
+        state, _ = model.track(model.track_state(32), first, 0, np.float32([[20, 9]]))
+        return model.track(state, second, 1)[1].object_score
+
+    gradient = jax.jit(jax.grad(loss))(sam.video)
+    for part in (gradient.attention.layers[0].across.value, gradient.encoder.projection):
+        assert np.isfinite(part.weight).all() and part.weight.any()

@@ -13,7 +13,7 @@ import torch
 from torch.nn.functional import interpolate
 from transformers import Sam2VideoInferenceSession, Sam2VideoModel
 
-from jaxops.models.sam2._pictures import to_pixels
+from jaxops.media._pixels import to_pixels
 
 
 def load(name):

@@ -124,5 +124,5 @@ def test_refusals_of_layers_and_their_loader():
     config = {"model_type": "mask2former", "encoder_layers": 1, "feature_size": 8}
     with pytest.raises(ValueError, match="lacks `num_attention_heads`"):
         deformable_layers({}, config)
-    with pytest.raises(ValueError, match=r"layers\.0\.fc1\.weight is missing"):
+    with pytest.raises(ValueError, match=r"layers\.0\.self_attn\.value_proj\.weight is missing"):
         deformable_layers({}, config | {"num_attention_heads": 2, "encoder_feedforward_dim": 4})

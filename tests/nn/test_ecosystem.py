@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from jax.experimental import checkify
 
 import jaxops
 from jaxops import nn, ops
@@ -56,26 +57,6 @@ def test_in_an_equinox_module(block, trained):
     assert_close(step(Model(block)).block, trained)
 
 
-@pytest.mark.oracle
-def test_in_a_flax_module(block, trained):
-    from flax import nnx
-
-    class Model(nnx.Module):
-        def __init__(self):
-            self.block = nnx.Param(block)
-
-        def __call__(self, x):
-            return self.block.get_value()(x)
-
-    @nnx.jit
-    def step(model, optimizer):
-        optimizer.update(model, nnx.grad(loss)(model))
-
-    model = Model()
-    step(model, nnx.Optimizer(model, optax.sgd(0.1), wrt=nnx.Param))
-    assert_close(model.block.get_value(), trained)
-
-
 @pytest.mark.parametrize("batch", [(), (2,)])
 @pytest.mark.parametrize("groups", [6, 2, 1])
 def test_attention_stands_in_for_that_of_jax(batch, groups):
@@ -115,7 +96,7 @@ assert ("jaxops" in sys.modules) == native
 @pytest.mark.parametrize("native", [True, False], ids=["native", "portable"])
 def test_an_exported_program_runs_in_a_new_process(block, native, tmp_path):
     def function(packed, block, x):
-        return packed(x) + jax.grad(lambda x: ops.linear(x, block.up[0]).sum())(x)
+        return packed(x) + jax.grad(lambda x: ops.linear(x, block.up.weight).sum())(x)
 
     arguments = jax.jit(nn.WindowBlock.pack)(block), block, X
     if native:
@@ -130,3 +111,18 @@ def test_an_exported_program_runs_in_a_new_process(block, native, tmp_path):
     np.save(tmp_path / "x.npy", X)
     output_of(RUN_EXPORTED.format(folder=str(tmp_path), native=native))
     assert_close(np.load(tmp_path / "out.npy"), jax.jit(function)(*arguments))
+
+
+def test_the_tools_of_jax_see_inside_the_reference_alone():
+    """As docs/training.md says."""
+    weight = np.full((8, 8), np.inf, "f4")
+
+    def facts(implementation):
+        def run(x):
+            return ops.linear(x, weight, activation="silu", implementation=implementation)
+
+        flops = jax.jit(run).lower(X).compile().cost_analysis().get("flops", 0)
+        error, _ = checkify.checkify(run, checkify.nan_checks)(X)
+        return flops >= 2 * 8 * X.size, error.get() is not None
+
+    assert (facts("native"), facts("reference")) == ((False, False), (True, True))

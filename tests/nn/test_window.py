@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxops.nn import WindowBlock
+from jaxops.nn import WindowBlock, with_int8
 from tests.ops import window_oracles as oracles
-from tests.support import assert_close, custom_calls, in_float64, widen
+from tests.support import assert_close, custom_calls, in_float64, relative_error, widen
 
 KEY = jax.random.key(0)
 RUN = jax.jit(WindowBlock.__call__)
@@ -59,6 +59,24 @@ def test_stochastic_depth_drops_each_branch_of_each_item():
 
     quiet = replace(block, down=jax.tree.map(jnp.zeros_like, block.down))
     assert_close((quiet(x, key=KEY) - x).mean(0), (quiet(x) - x)[0], 0.05)  # It is unbiased.
+
+
+def test_pairs_become_named_layers():
+    block = jax.jit(lambda: WindowBlock.init(jax.random.key(0), 8, heads=2, window=2))()
+    weight, bias = block.down
+    changed = replace(block, down=(2 * weight, bias), norm1=(block.norm1[0], None))
+    assert_close((changed.down.weight, changed.down[1]), (2 * weight, bias), 0)
+    assert changed.norm1.bias is None and len(changed.down) == 2
+
+
+def test_int8_is_near_the_fused_kernel():
+    block = jax.jit(
+        lambda: WindowBlock.init(jax.random.key(0), 32, heads=2, window=4, drop_rate=0.5)
+    )()
+    x = np.random.default_rng(0).standard_normal((3, 6, 7, 32), "f4")
+    options = {"offset": np.int32([[0, 1], [2, 3], [1, 1]]), "key": jax.random.key(1)}
+    error = relative_error(with_int8(block)(x, **options) - x, block(x, **options) - x)
+    assert 1e-3 < error < 3e-2
 
 
 def test_float64_runs_on_the_reference():

@@ -69,7 +69,6 @@ def declare(parser: argparse.ArgumentParser) -> None:
         type=_rate,
         help="the overlay's frames a second (default: the video's timing, or 25)",
     )
-    add("--size", type=_count, metavar="N", help="the model's input side, such as 512 for speed")
     add("--fill-holes", type=_count, default=0, metavar="N", help="of up to N logits, such as 8")
     add("--skip-damaged", action="store_true", help="leave out frames that cannot be decoded")
     add(

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jaxops._core.extras import require
-from jaxops.cli._segment import load_model
+from jaxops.cli._segment import check_size, load_model
 from jaxops.cli._track.interrupts import Interrupts
 from jaxops.cli._track.journal import Journal, Result, checksum
 from jaxops.cli._track.objects import Objects, read_objects
@@ -19,15 +19,13 @@ from jaxops.cli._track.survey import Survey, survey
 from jaxops.media._frames import Decoded, Frame, Source, open_source
 from jaxops.media._raster import CutOffError
 from jaxops.models import Prompt, Sam2
-from jaxops.models.sam2._checkpoint import digest
-from jaxops.models.sam2._checks import check_side
+from jaxops.models.sam2._names import digest
 
 
 def track(arguments: argparse.Namespace) -> None:
     """Follow objects through a video, or a folder of frames."""
     objects = read_objects(arguments.mentions)
-    if arguments.size is not None:
-        check_side("track", arguments.size)
+    check_size(arguments)
     outputs, source = Outputs(arguments, objects), open_source(arguments.source)
     with Interrupts() as interrupts, outputs.claimed():
         with interrupts.allowed():

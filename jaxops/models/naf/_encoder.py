@@ -2,11 +2,9 @@
 
 from typing import Self
 
-import jax
-import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jax import Array
 
-from jaxops import ops
+from jaxops import nn
 from jaxops._core.pytree import pytree
 
 NORM_GROUPS = 8
@@ -16,24 +14,15 @@ NORM_GROUPS = 8
 class GuideLayer:
     """A group norm and a SiLU, unless it is a branch's first, and then a convolution."""
 
-    norm: tuple[Array, Array] | None
-    kernel: Float[Array, "side side c o"]
-    bias: Float[Array, "o"]
+    norm: nn.GroupNorm | None
+    convolution: nn.Conv2d
 
     @classmethod
     def init(cls, key: Array, side: int, inputs: int, outputs: int, has_norm: bool) -> Self:
-        norm = (jnp.ones(inputs, "f4"), jnp.zeros(inputs, "f4")) if has_norm else None
-        kernel = jax.nn.initializers.lecun_normal()(key, (side, side, inputs, outputs), jnp.float32)
-        return cls(norm, kernel, jnp.zeros(outputs, "f4"))
+        return cls(
+            nn.GroupNorm.init(None, inputs, groups=NORM_GROUPS) if has_norm else None,
+            nn.Conv2d.init(key, inputs, outputs, side, padding=side // 2, padding_mode="reflect"),
+        )
 
     def __call__(self, x: Array) -> Array:
-        return ops.conv2d(
-            x,
-            self.kernel,
-            self.bias,
-            padding=len(self.kernel) // 2,
-            padding_mode="reflect",
-            norm=self.norm,
-            norm_groups=NORM_GROUPS if self.norm else 1,
-            pre_activation="silu" if self.norm else None,
-        )
+        return self.convolution(x, norm=self.norm, pre_activation="silu" if self.norm else None)

@@ -1,24 +1,24 @@
 """The upsampler."""
 
 import os
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
 from jaxops import ops
 from jaxops._core import options
-from jaxops._core.pytree import pytree, static
+from jaxops._core.pytree import Fixed, pytree, static
 from jaxops._core.selection import Implementation, scope
 from jaxops._core.signature import FLOAT_NAMES, as_typed
+from jaxops.checkpoint import _tensors
 from jaxops.models.naf import _weights
 from jaxops.models.naf._encoder import NORM_GROUPS, GuideLayer
-from jaxops.nn._layers import split_heads
 from jaxops.nn._resize import bilinear
 from jaxops.ops._neighborhood import Border, window_options
 
@@ -41,13 +41,10 @@ Image: TypeAlias = Float[Array, "*b h w 3"] | NafGuide
 
 @pytree
 class Naf:
-    """Enlarges any backbone's features, with weights that follow from the image alone.
-
-    A pytree of f32 weights: pass it to `jit`, `vmap` or `grad`. `periods` gets no gradient.
-    """
+    """Enlarges any backbone's features, with weights that follow from the image alone."""
 
     branches: tuple[tuple[GuideLayer, ...], ...]
-    periods: Float[Array, "f"]
+    periods: Fixed = static()  # Of the rotary embedding.
     kernel_size: int = static(default=9)
     border: Border = static(default="shift")
     attention_heads: int | None = static(default=None)  # Where they are not the rotary heads.
@@ -62,11 +59,13 @@ class Naf:
         blocks: int = 2,
         kernel_size: int = 9,
         border: Border = "shift",
+        attention_heads: int | None = None,
     ) -> Self:
         """Makes a model with random weights. The defaults are the released model's sizes.
 
         Args:
           channels: Of the queries, half from each branch. A multiple of 16, and of `4 * heads`.
+          heads: Of the rotary embedding and, unless `attention_heads` is given, of the attention.
           blocks: In each branch, of two convolutions each.
           kernel_size, border: See `ops.neighborhood_upsample`.
         """
@@ -86,7 +85,17 @@ class Naf:
             )
             for own, side in zip(keys, _weights.BRANCHES.values(), strict=True)
         )
-        return cls(branches, 100 ** (jnp.arange(count, dtype="f4") / count), kernel_size, border)
+        periods = Fixed.of((100 ** (np.arange(count) / count)).astype(np.float32))
+        own = heads if attention_heads is None else attention_heads
+        own = options.divisor("Naf", "heads", own, channels)
+        return cls(branches, periods, kernel_size, border, None if own == heads else own)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The keywords with which `init` makes a model of this form."""
+        sizes = {"channels": self._channels, "heads": self._rotary_heads}
+        options = {x: getattr(self, x) for x in ("kernel_size", "border", "attention_heads")}
+        return sizes | {"blocks": len(self.branches[0]) // 2} | options
 
     @classmethod
     def from_pretrained(
@@ -102,24 +111,19 @@ class Naf:
           heads: Of the attention, which the official code calls `heads_attn`. Unless given or in
             the file, those of the rotary embedding, which follow from the tensors.
         """
-        given = {"kernel_size": kernel_size, "heads": heads}
-        fields = _weights.read(Path(path).expanduser())
-        fields |= {name: value for name, value in given.items() if value is not None}
-        heads = fields.pop("heads", None)
-        model = cls(**fields)
-        kernel_size = window_options(str(path), model.kernel_size, model.border)["kernel_size"]
-        _, heads = split_heads(str(path), model._channels, model.heads if heads is None else heads)
-        distinct = None if heads == model.heads else heads
-        return jax.device_put(replace(model, kernel_size=kernel_size, attention_heads=distinct))
+        tensors, settings = _weights.read(Path(path).expanduser())
+        given = {"kernel_size": kernel_size, "attention_heads": heads}
+        settings |= {name: value for name, value in given.items() if value is not None}
+        shapes = _tensors.blank_for(str(path), cls.init, **settings)
+        return _tensors.load(shapes, _weights.TABLE, tensors, str(path), (_weights.ROOT,))
 
     def save(self, path: str | os.PathLike) -> None:
         """Writes safetensors that `from_pretrained` reads."""
-        attention = {"kernel_size": self.kernel_size, "border": self.border, "heads": self.heads}
-        _weights.write(Path(path).expanduser(), self.branches, self.periods, **attention)
+        _weights.write(Path(path).expanduser(), self)
 
     @property
     def _channels(self) -> int:
-        return 2 * self.branches[0][0].bias.shape[-1]
+        return 2 * self.branches[0][0].convolution.kernel.shape[-1]
 
     @property
     def _rotary_heads(self) -> int:
@@ -204,7 +208,7 @@ def _encode(naf: Naf, image: Array, size: tuple[int, int]) -> NafGuide:
         for layer in layers:
             x = layer(x)
         halves.append(x if x.shape[-3:-1] == size else ops.adaptive_avg_pool(x, size))
-    periods = lax.stop_gradient(naf.periods)
+    periods: Any = naf.periods.array
     return NafGuide(ops.rope2d(jnp.concatenate(halves, -1), periods, heads=naf._rotary_heads))
 
 

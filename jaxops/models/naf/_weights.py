@@ -1,27 +1,34 @@
 """NAF's file: the official state dict, to which jaxops adds metadata. See docs/naf.md."""
 
-from collections.abc import Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxops._core.formats import format_version
-from jaxops.checkpoint import _files
-from jaxops.checkpoint._state_dict import StateDict
-from jaxops.models.naf._encoder import NORM_GROUPS, GuideLayer
+from jaxops.checkpoint import _files, _tensors
+from jaxops.checkpoint._names import Entry, Module
+from jaxops.models.naf._encoder import NORM_GROUPS
 
 FORMAT_VERSION = 2
 BRANCHES = {"encoder": 1, "sem_encoder": 3}  # With the side of their kernels.
-_ROOT = "image_encoder."
+ROOT = "image_encoder."
 
 
-def _names(branch: str, blocks: int) -> Iterator[tuple[str | None, str]]:
-    """Of each layer's norm and convolution."""
-    yield None, f"{_ROOT}{branch}.0"
-    for i in range(1, blocks + 1):
-        for j in (1, 2):
-            yield f"{_ROOT}{branch}.{i}.norm{j}", f"{_ROOT}{branch}.{i}.conv{j}"
+def _layer(branch: str, index: int) -> Entry:
+    """The first layer stands alone, and each block has two."""
+    block, half = (index + 1) // 2, 2 - index % 2
+    if index == 0:
+        return Module(convolution=f"{branch}.0")
+    return Module(f"{branch}.{block}", norm=f"norm{half}", convolution=f"conv{half}")
+
+
+TABLE = Module(
+    ROOT.removesuffix("."),
+    branches=[partial(_layer, branch) for branch in BRANCHES],
+    periods="rope.periods",
+)
 
 
 def _options(metadata: dict[str, str], path: Path) -> dict[str, Any]:
@@ -30,49 +37,32 @@ def _options(metadata: dict[str, str], path: Path) -> dict[str, Any]:
     numbers = ("kernel_size",) if version == 1 else ("kernel_size", "heads")
     if missing := [name for name in numbers if not metadata.get(name, "").isdecimal()]:
         raise ValueError(f"{path} is damaged: its metadata has no `{missing[0]}`.")
-    return {name: int(metadata[name]) for name in numbers} | {"border": metadata.get("border")}
+    given = {"border": metadata.get("border"), "kernel_size": int(metadata["kernel_size"])}
+    return given if version == 1 else given | {"attention_heads": int(metadata["heads"])}
 
 
-def read(path: Path) -> dict[str, Any]:
-    """The weights of `Naf`, and those of its options that the file states."""
-    tensors, metadata = _files.read_state_dict(path, (_ROOT, f"naf.{_ROOT}"))
+def read(path: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """The tensors, and the settings that they and the metadata give."""
+    tensors, metadata = _files.read_state_dict(path, (ROOT, f"naf.{ROOT}"))
     options = _options(metadata, path)
-    tensors = {name.removeprefix("naf."): tensor for name, tensor in tensors.items()}
+    tensors = _tensors.under("", tensors, {r"^naf\.": ""})
     if not tensors:
-        raise ValueError(f"{path} is not NAF: no tensor's name starts with {_ROOT!r}.")
-    width = np.size(tensors.get(f"{_ROOT}encoder.0.bias", np.zeros(128)))
-    count = np.size(tensors.get(f"{_ROOT}rope.periods", np.zeros(16)))
-    blocks = sum(name.endswith(".conv1.weight") for name in tensors) // 2
-    state = StateDict(tensors, str(path))
-
-    def layer(norm: str | None, conv: str, side: int) -> GuideLayer:
-        weights = state.conv(conv, width if norm else 3, width, side, stride=1)
-        if norm is None:
-            return GuideLayer(None, weights.kernel, weights.bias)
-        pair = state.take(f"{norm}.weight", width), state.take(f"{norm}.bias", width)
-        return GuideLayer(pair, weights.kernel, weights.bias)
-
-    branches = tuple(
-        tuple(layer(*names, side) for names in _names(branch, blocks))
-        for branch, side in BRANCHES.items()
-    )
-    periods = state.take(f"{_ROOT}rope.periods", count)
-    state.finish((_ROOT,))
+        raise ValueError(f"{path} is not NAF: no tensor's name starts with {ROOT!r}.")
+    width = np.size(tensors.get(f"{ROOT}encoder.0.bias", np.zeros(128)))
+    count = np.size(tensors.get(f"{ROOT}rope.periods", np.zeros(16)))
     if not width * count or width % NORM_GROUPS or width % (2 * count):
         raise ValueError(
             f"{path} has branches of {width} channels and {count} periods, which do not fit."
         )
-    return {"branches": branches, "periods": periods, **options}
+    blocks = sum(name.endswith(".conv1.weight") for name in tensors) // 2
+    return tensors, {
+        "channels": 2 * width,
+        "heads": width // (2 * count),
+        "blocks": blocks,
+        **options,
+    }
 
 
-def write(
-    path: Path, branches: Sequence[Sequence[GuideLayer]], periods: Any, **options: Any
-) -> None:
-    tensors = {f"{_ROOT}rope.periods": periods}
-    for branch, layers in zip(BRANCHES, branches, strict=True):
-        for (norm, conv), layer in zip(_names(branch, len(layers) // 2), layers, strict=True):
-            tensors[f"{conv}.weight"] = layer.kernel.transpose(3, 2, 0, 1)
-            tensors[f"{conv}.bias"] = layer.bias
-            if layer.norm:
-                tensors[f"{norm}.weight"], tensors[f"{norm}.bias"] = layer.norm
-    _files.write_safetensors(path, tensors, FORMAT_VERSION, **options)
+def write(path: Path, naf: Any) -> None:
+    options = {"kernel_size": naf.kernel_size, "border": naf.border, "heads": naf.heads}
+    _files.write_safetensors(path, _tensors.tensors_of(naf, TABLE), FORMAT_VERSION, **options)

@@ -1,1 +1,1 @@
-"""SAM 2.1. Its public names are in `jaxops.models`."""
+"""SAM 2.1. The pure network is at the bottom, and pictures, files and the tracker are above it."""

@@ -1,24 +1,21 @@
 """Finds every object in a picture, from a grid of clicks."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxops.models.sam2._network import Network
 from jaxops.models.sam2._types import Sam2Features
-
-if TYPE_CHECKING:
-    from jaxops.models.sam2._model import Sam2
 
 _BATCH = 8  # Clicks decoded at once. Each takes about 25 MB.
 _MARGIN = 1.0  # Stability is the area above this logit, over the area above its negative.
 
 
 @jax.jit
-def _candidates(sam: "Sam2", features: Sam2Features, clicks: Array) -> tuple[Array, ...]:
+def _candidates(sam: Network, features: Sam2Features, clicks: Array) -> tuple[Array, ...]:
     """For each click's masks: logits, scores, stabilities, and the pixels as bits."""
     found = sam.decode(features, clicks[:, None], multimask=True)
     logits = found.logits.astype(jnp.float32)
@@ -27,7 +24,7 @@ def _candidates(sam: "Sam2", features: Sam2Features, clicks: Array) -> tuple[Arr
     return logits, found.scores.astype(jnp.float32), inner / jnp.maximum(outer, 1), bits
 
 
-def _decode(sam: "Sam2", features: Sam2Features, clicks: np.ndarray) -> Iterator[tuple]:
+def _decode(sam: Network, features: Sam2Features, clicks: np.ndarray) -> Iterator[tuple]:
     """`_candidates` for each click in turn."""
     for start in range(0, len(clicks), _BATCH):
         some = clicks[start : start + _BATCH]
@@ -47,7 +44,7 @@ def _distinct(bits: np.ndarray, max_overlap: float) -> list[int]:
 
 
 def find_all(
-    sam: "Sam2",
+    sam: Network,
     features: Sam2Features,
     grid: int,
     min_score: float,

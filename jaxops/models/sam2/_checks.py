@@ -9,11 +9,12 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxops._core import options
+from jaxops._core.signature import as_array
 from jaxops.models.sam2._state import TrackState
 from jaxops.models.sam2._types import Sam2Features
 
 ENCODER_STRIDE = 32
-LARGEST_SIDE = 2048  # For tracking, whose time grows with its fourth power.
+LARGEST_SIDE = 2048  # Time grows with its fourth power.
 LAST_FRAME = 2**29  # So that distances between frames, and to an empty slot's tag, fit 32 bits.
 
 
@@ -22,6 +23,15 @@ def check_side(method: str, side: Any) -> int:
     if side % ENCODER_STRIDE:
         raise ValueError(f"{method}: `size` must be a multiple of {ENCODER_STRIDE}, got {side}.")
     return side
+
+
+def check_pixels(method: str, pixels: Any, usual_side: int) -> None:
+    shape = as_array(method, "pixels", pixels).shape
+    if len(shape) < 3 or shape[-1] != 3 or any(n % ENCODER_STRIDE or not n for n in shape[-3:-1]):
+        raise ValueError(
+            f"{method}: `pixels` must be [*b, h, w, 3] with h and w multiples of "
+            f"{ENCODER_STRIDE}, such as {usual_side}; got {shape}."
+        )
 
 
 def check_prompts(method: str, features: Sam2Features, **given: Any) -> dict[str, Array]:

@@ -3,25 +3,30 @@
 It is written for one object in one image; `vmap` supplies the batch.
 """
 
+from functools import partial
+from typing import Any, Self
+
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxops import ops
+from jaxops import nn, ops
 from jaxops._core.broadcast import broadcast_against, widened
 from jaxops._core.pytree import pytree, static
 from jaxops.models.sam2._prompt_encoder import FourierFeatures
+from jaxops.models.sam2._settings import check_settings
 from jaxops.models.sam2._types import Sam2Features, Sam2Masks
-from jaxops.nn._layers import LayerNorm, Mlp, MultiHeadAttention
+
+_TRANSFORMER_EPS, _UPSCALE_EPS = 1e-5, 1e-6  # Neither is in the configuration.
 
 
 @pytree
 class Attention:
     """Multi-head attention with its projections, a residual, and the norm after it."""
 
-    attend: MultiHeadAttention
-    norm: LayerNorm
+    attend: nn.MultiHeadAttention
+    norm: nn.LayerNorm
 
     def __call__(
         self, q: Array, k: Array, v: Array, residual: Array | None, key_valid: Array | None = None
@@ -33,8 +38,8 @@ class Attention:
 class TwoWayLayer:
     among_tokens: Attention
     tokens_to_image: Attention
-    mlp: Mlp
-    mlp_norm: LayerNorm
+    mlp: nn.Mlp
+    mlp_norm: nn.LayerNorm
     image_to_tokens: Attention
 
 
@@ -44,6 +49,11 @@ class Upscale:
 
     kernel: Float[Array, "c 2 2 o"]
     bias: Float[Array, "o"]
+
+    @classmethod
+    def init(cls, key: Array, inputs: int, outputs: int) -> Self:
+        weight = nn.Linear.init(key, inputs, 4 * outputs).weight
+        return cls(weight.reshape(inputs, 2, 2, outputs), jnp.zeros(outputs, "f4"))
 
     def __call__(self, x: Float[Array, "h w c"]) -> Array:
         h, w, _ = x.shape
@@ -62,12 +72,63 @@ class MaskDecoder:
     layers: tuple[TwoWayLayer, ...]
     final_attention: Attention
     upscales: tuple[Upscale, Upscale]
-    upscale_norm: LayerNorm
-    mask_heads: tuple[Mlp, ...]
-    iou_head: Mlp
-    object_head: Mlp
+    upscale_norm: nn.LayerNorm
+    mask_heads: tuple[nn.Mlp, ...]
+    iou_head: nn.Mlp
+    object_head: nn.Mlp
     stability_margin: float = static()
     least_stability: float = static()
+
+    @classmethod
+    def init(cls, key: Array, **settings: Any) -> Self:
+        s = check_settings(settings)
+        c, masks, narrow = s.width, s.candidates + 1, s.width // s.downsample
+        keys = iter(jax.random.split(key, 14 + masks))
+        norm = partial(nn.LayerNorm.init, None, c, eps=_TRANSFORMER_EPS)
+
+        def attention(inner: int) -> Attention:
+            attend = nn.MultiHeadAttention.init(next(keys), c, heads=s.decoder_heads, inner=inner)
+            return Attention(attend, norm())
+
+        def mlp(hidden: list[int], outputs: int) -> nn.Mlp:
+            return nn.Mlp.init(next(keys), c, hidden, outputs, activation="relu")
+
+        def layer() -> TwoWayLayer:
+            middle = mlp([s.decoder_mlp], c), norm()
+            return TwoWayLayer(attention(c), attention(narrow), *middle, attention(narrow))
+
+        return cls(
+            output_tokens=jax.random.normal(next(keys), (2 + masks, c), "f4"),
+            position=FourierFeatures.init(c),
+            layers=(layer(), layer()),
+            final_attention=attention(narrow),
+            upscales=(
+                Upscale.init(next(keys), c, c // 4),
+                Upscale.init(next(keys), c // 4, c // 8),
+            ),
+            upscale_norm=nn.LayerNorm.init(None, c // 4, eps=_UPSCALE_EPS),
+            mask_heads=tuple(mlp([c, c], c // 8) for _ in range(masks)),
+            iou_head=mlp([s.iou_width] * (s.iou_depth - 1), masks),
+            object_head=mlp([c, c], 1),
+            stability_margin=s.stability_margin,
+            least_stability=s.least_stability,
+        )
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        attend = self.final_attention.attend
+        width, narrow = attend.query.weight.shape[-2:]
+        return {
+            "width": width,
+            "decoder_heads": attend.heads,
+            "decoder_mlp": self.layers[0].mlp.layers[0].weight.shape[-1],
+            "downsample": width // narrow,
+            "candidates": len(self.mask_heads) - 1,
+            "iou_depth": len(self.iou_head.layers),
+            "iou_width": self.iou_head.layers[0].weight.shape[-1],
+            "stability_margin": self.stability_margin,
+            "least_stability": self.least_stability,
+        }
 
     def __call__(
         self,

@@ -1,9 +1,8 @@
 """The image encoder: the Hiera backbone and the neck."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -11,25 +10,25 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from jaxops import ops
+from jaxops import nn, ops
 from jaxops._core.broadcast import widened
-from jaxops._core.pytree import pytree, static
+from jaxops._core.pytree import pytree
+from jaxops.checkpoint._settings import width_ratio
+from jaxops.models.sam2._settings import check_settings
 from jaxops.models.sam2._types import Sam2Features
-from jaxops.nn._layers import Conv2d, LayerNorm, Linear, Mlp
+from jaxops.nn._dense import composed
 from jaxops.nn._resize import bicubic_matrix
 
 # The first blocks' activations are far larger than a CPU's cache: 150 MB for one `qkv`. Taking
 # this many rows of tokens through all of those blocks at a time keeps them in it.
 _BAND = 32
-# One kernel beats four for a block that does not pool, up to these.
-_FUSED_WINDOW, _FUSED_CHANNELS = 8, 256
 
 
 @pytree
 class Stem:
     """Patch embedding, plus a smooth position map and one that repeats in each window."""
 
-    projection: Conv2d
+    projection: nn.Conv2d
     background: Float[Array, "gh gw c"]
     window: Float[Array, "side side c"]
 
@@ -44,7 +43,7 @@ class Stem:
         return ops.linear(mixture, rows.reshape(len(rows), -1)).reshape(h, w, channels)
 
     def __call__(self, pixels: Array) -> Array:
-        conv = self.projection
+        conv: Any = self.projection
         return ops.patch_embed(
             pixels,
             conv.kernel,
@@ -55,55 +54,8 @@ class Stem:
         )
 
 
-@pytree
-class HieraBlock:
-    """Pre-norm attention and MLP. One with a `shortcut` starts a stage, and halves the map."""
-
-    attention_norm: LayerNorm
-    qkv: Linear
-    projection: Linear
-    mlp_norm: LayerNorm
-    mlp: Mlp
-    shortcut: Linear | None
-    heads: int = static()
-    window: int | None = static()  # None for global attention.
-    int8: bool = static(default=False)
-
-    def _packed(self, window: int) -> ops.WindowWeights:
-        up, down = self.mlp.layers
-        return ops.pack_window_weights(
-            kind="hiera",
-            window=window,
-            heads=self.heads,
-            norm1=(self.attention_norm.scale, self.attention_norm.bias),
-            qkv=(self.qkv.weight, self.qkv.bias),
-            projection=(self.projection.weight, self.projection.bias),
-            norm2=(self.mlp_norm.scale, self.mlp_norm.bias),
-            up=(up.weight, up.bias),
-            down=(down.weight, down.bias),
-            eps=self.attention_norm.eps,
-        )
-
-    def __call__(self, x: Float[Array, "*b h w c"]) -> Array:
-        is_narrow = self.shortcut is None and x.shape[-1] <= _FUSED_CHANNELS
-        if is_narrow and not self.int8 and self.window and self.window <= _FUSED_WINDOW:
-            return ops.window_block(x, self._packed(self.window))
-        skip = x
-        if self.shortcut is not None:
-            skip = ops.max_pool2(self.shortcut(x, norm=self.attention_norm, int8=self.int8))
-        packed = (3, self.heads, skip.shape[-1] // self.heads)
-        attended = ops.window_attention(
-            self.qkv(x, norm=self.attention_norm, int8=self.int8).reshape(*x.shape[:-1], *packed),
-            self.window or (x.shape[-3], x.shape[-2]),
-            pad=self.qkv.bias.reshape(packed),  # Hiera pads with zeros between the norm and `qkv`.
-            pool_queries=self.shortcut is not None,
-            int8=self.int8 and self.window is None,  # Nearly all of the scores.
-        )
-        x = self.projection(attended.reshape(skip.shape), residual=skip, int8=self.int8)
-        return self.mlp(x, norm=self.mlp_norm, residual=x, int8=self.int8)
-
-
-_Step: TypeAlias = tuple[HieraBlock, Linear | None]  # With the neck's layer, if it ends a stage.
+# A block and, if it ends a stage, what makes a result of that stage's map.
+_Step: TypeAlias = tuple[nn.TransformerBlock, Callable[[Array], Array] | None]
 
 
 @pytree
@@ -111,37 +63,90 @@ class ImageEncoder:
     """`laterals` are the neck's layers, finest first. `reductions` narrow the first two."""
 
     stem: Stem
-    stages: tuple[tuple[HieraBlock, ...], ...]
-    laterals: tuple[Linear, ...]
-    reductions: tuple[Linear, Linear]
+    stages: tuple[tuple[nn.TransformerBlock, ...], ...]
+    laterals: tuple[nn.Linear, ...]
+    reductions: tuple[nn.Linear, ...]
 
-    def with_int8(self, int8: bool) -> "ImageEncoder":
-        stages = (tuple(replace(block, int8=int8) for block in stage) for stage in self.stages)
-        return replace(self, stages=tuple(stages))
+    @classmethod
+    def init(cls, key: Array, **settings: Any) -> Self:
+        s = check_settings(settings)
+        keys = iter(jax.random.split(key, 9 + sum(s.depths)))
+
+        def block(stage: int, index: int) -> nn.TransformerBlock:
+            # A stage's first block still has the previous stage's input width and window.
+            before, width = stage - (stage > 0 and index == 0), s.widths[stage]
+            is_global = sum(s.depths[:stage]) + index in s.global_blocks
+            made = nn.TransformerBlock.init(
+                next(keys),
+                s.widths[before],
+                heads=s.heads[stage],
+                hidden=int(width * s.mlp_ratio),
+                eps=s.encoder_eps,
+                window="map" if is_global else s.windows[before],
+                pool_to=None if before == stage else width,
+            )
+            return nn.with_int8(made, s.int8)
+
+        def positions(*size: int) -> Array:
+            return 0.02 * jax.random.normal(next(keys), (*size, s.widths[0]), "f4")
+
+        embedding = nn.Conv2d.init(next(keys), 3, s.widths[0], 7, stride=4, padding=3)
+        return cls(
+            Stem(embedding, positions(*s.position_grid), positions(s.windows[0], s.windows[0])),
+            tuple(tuple(block(i, j) for j in range(depth)) for i, depth in enumerate(s.depths)),
+            tuple(nn.Linear.init(next(keys), width, s.width) for width in s.widths),
+            tuple(nn.Linear.init(next(keys), s.width, s.width // n) for n in (8, 4)),
+        )
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        blocks: list[Any] = [block for stage in self.stages for block in stage]
+        firsts = [stage[0] for stage in self.stages]
+        windows = [self.stem.window.shape[-2]] * len(firsts)  # A stage may not use its own.
+        for stage, own in enumerate(self.stages):
+            for block in own:
+                if isinstance(window := getattr(block.attention, "window", None), int):
+                    windows[stage - (block.shortcut is not None)] = window
+        return {
+            "widths": tuple(block.mlp_norm.scale.shape[-1] for block in firsts),
+            "depths": tuple(map(len, self.stages)),
+            "heads": tuple(block.attention.heads for block in firsts),
+            "windows": tuple(windows),
+            "global_blocks": tuple(i for i, x in enumerate(blocks) if x.attention.window == "map"),
+            "position_grid": self.stem.background.shape[-3:-1],
+            "mlp_ratio": width_ratio(block.mlp.layers[0].weight.shape[-2:] for block in firsts),
+            "encoder_eps": blocks[0].attention_norm.eps,
+            "int8": blocks[0].attention.output.int8,
+            "width": self.laterals[0].weight.shape[-1],
+        }
 
     def __call__(self, pixels: Array) -> Sam2Features:
-        folded = (a.then(b) for a, b in zip(self.laterals, self.reductions, strict=False))
+        folded = map(composed, self.laterals, self.reductions)
+        maps = self.stage_maps(pixels, (*folded, *self.laterals[2:]))
+        return Sam2Features(maps[0], maps[1], ops.upsample_add(maps[2], maps[3]))
+
+    def stage_maps(
+        self, pixels: Array, finishes: Sequence[Callable[[Array], Array]]
+    ) -> list[Array]:
+        """Each stage's map, passed through its own of `finishes` while it is in the cache."""
         steps = [
-            (block, lateral if index == len(stage) - 1 else None)
-            for stage, lateral in zip(self.stages, (*folded, *self.laterals[2:]), strict=True)
+            (block, finish if index == len(stage) - 1 else None)
+            for stage, finish in zip(self.stages, finishes, strict=True)
             for index, block in enumerate(stage)
         ]
         x = self.stem(pixels)
         local = _count_band_local(steps, x.shape[-3])
         x, early = _in_bands(partial(_run, steps[:local]), x) if local else (x, [])
-        maps = early + _run(steps[local:], x)[1]
-        return Sam2Features(maps[0], maps[1], ops.upsample_add(maps[2], maps[3]))
+        return early + _run(steps[local:], x)[1]
 
 
 def _run(steps: Sequence[_Step], x: Array) -> tuple[Array, list[Array]]:
-    maps = []
-    for block, lateral in steps:
+    maps, call = [], nn.TransformerBlock.__call__
+    for block, finish in steps:
         # A block that pools would keep six times its input for a gradient, so it runs again.
-        x = (jax.checkpoint(HieraBlock.__call__) if block.shortcut else HieraBlock.__call__)(
-            block, x
-        )
-        if lateral is not None:
-            maps.append(lateral(x))
+        x = (jax.checkpoint(call) if block.shortcut else call)(block, x)
+        if finish is not None:
+            maps.append(finish(x))
     return x, maps
 
 
@@ -151,7 +156,8 @@ def _count_band_local(steps: Sequence[_Step], rows: int) -> int:
         return 0
     band = _BAND
     for count, (block, _) in enumerate(steps):
-        if block.window is None or band % block.window:
+        window = getattr(block.attention, "window", None)
+        if not isinstance(window, int) or band % window:
             return count
         band //= 1 if block.shortcut is None else 2
     return len(steps)

@@ -1,44 +1,31 @@
 """What a tracked frame leaves for later ones, and how those read it. Written for one object."""
 
+from functools import partial
+from typing import Self
+
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from jaxops import ops
-from jaxops._core.broadcast import added, scaled
+from jaxops import nn, ops
+from jaxops._core.broadcast import added
 from jaxops._core.pytree import pytree
-from jaxops.nn._layers import Conv2d, LayerNorm, Linear, Mlp, MultiHeadAttention
+from jaxops.models.sam2._settings import Settings
+from jaxops.nn._dense import composed, with_last_gain
+from jaxops.nn._positions import by_row_and_column, paired_rates
 
-_LONGEST_PERIOD = 10_000.0
 _POSITION_WEIGHT = 0.1  # Of the sine positions in the queries.
-
-
-def paired_rates(count: int) -> np.ndarray:
-    """Angular rates that fall from 1, each twice."""
-    return _LONGEST_PERIOD ** (-(np.arange(count) // 2 * 2) / count)
-
-
-def _spread(down: np.ndarray, across: np.ndarray) -> list[Array]:
-    """A table by row and one by column, each as `[h * w, c]`."""
-    shape = (len(down), len(across), down.shape[1])
-    tables = (jnp.asarray(table, jnp.float32) for table in (down[:, None], across))
-    return [lax.collapse(jnp.broadcast_to(table, shape), 0, 2) for table in tables]
-
-
-def sine_positions(h: int, w: int, channels: int) -> Float[Array, "h*w c"]:
-    def table(cells: int) -> np.ndarray:
-        turns = np.arange(1, cells + 1) / (cells + 1e-6)
-        angles = 2 * np.pi * turns[:, None] * paired_rates(channels // 2)
-        return np.where(np.arange(channels // 2) % 2, np.cos(angles), np.sin(angles))
-
-    return jnp.concatenate(_spread(table(h), table(w)), 1)
+_ATTENTION_EPS, _ENCODER_EPS = 1e-5, 1e-6  # Neither is in the configuration.
+_MASK_WIDTHS = (1, 4, 16, 64, 256)
 
 
 def _rope_tables(h: int, w: int, channels: int) -> list[Array]:
     """Cosines and sines. The first half of the channels turns by column, and the rest by row."""
     down, across = (np.arange(cells)[:, None] * paired_rates(channels // 2) for cells in (h, w))
-    return [jnp.concatenate(_spread(f(down), f(across))[::-1], 1) for f in (np.cos, np.sin)]
+    halves = (by_row_and_column(f(down), f(across))[::-1] for f in (np.cos, np.sin))
+    return [lax.collapse(jnp.concatenate(pair, -1), 0, 2) for pair in halves]
 
 
 @pytree
@@ -52,34 +39,58 @@ class Bank:
 
 @pytree
 class MemoryLayer:
-    norms: tuple[LayerNorm, ...]
-    within: MultiHeadAttention
-    across: MultiHeadAttention
-    mlp: Mlp
+    """A transformer block with one head, which also attends `across` to the bank."""
+
+    within_norm: nn.LayerNorm
+    across_norm: nn.LayerNorm
+    mlp_norm: nn.LayerNorm
+    within: nn.MultiHeadAttention
+    across: nn.MultiHeadAttention
+    mlp: nn.Mlp
+
+    @classmethod
+    def init(cls, key: Array, s: Settings) -> Self:
+        keys, norm = (
+            jax.random.split(key, 3),
+            partial(nn.LayerNorm.init, None, s.width, eps=_ATTENTION_EPS),
+        )
+        return cls(
+            norm(),
+            norm(),
+            norm(),
+            nn.MultiHeadAttention.init(keys[0], s.width, heads=1),
+            nn.MultiHeadAttention.init(keys[1], s.width, heads=1, source_channels=s.memory_width),
+            nn.Mlp.init(keys[2], s.width, s.memory_mlp, activation="relu"),
+        )
 
     def __call__(self, x: Array, bank: Bank, tables: list[Array], map_tokens: int) -> Array:
-        def attend(q: Array, k: Array, v: Array, rotated: int, valid: Array | None = None) -> Array:
-            q, k = ops.rope(q, *tables), ops.rope(k, *tables, rotated=rotated)
-            return ops.attention(q[:, None], k[:, None], v[:, None], key_valid=valid)[:, 0]
+        def rotate(head: Array, tokens: int = len(x)) -> Array:
+            return ops.rope(head[:, 0], *tables, rotated=tokens)[:, None]
 
-        within, across, normed = self.within, self.across, self.norms[0](x)
-        mixed = attend(within.query(normed), within.key(normed), within.value(normed), len(x))
-        x = within.output(mixed, residual=x)
+        block = nn.TransformerBlock(self.within_norm, self.within, self.mlp_norm, self.mlp)
+        x, across = block.attend(x, rotate=rotate), self.across
+        q = rotate(across.query(x, norm=self.across_norm)[:, None])
+        k = rotate(across.key(bank.located)[:, None], map_tokens)
         # A query's weights sum to 1, so the narrow values can be projected after they are mixed.
-        q = across.query(x, norm=self.norms[1])
-        mixed = attend(q, across.key(bank.located), bank.values, map_tokens, bank.valid)
-        x = across.value.then(across.output)(mixed, residual=x)
-        return self.mlp(x, norm=self.norms[2], residual=x)
+        mixed = ops.attention(q, k, bank.values[:, None], key_valid=bank.valid)[:, 0]
+        return block.feed_forward(composed(across.value, across.output)(mixed, residual=x))
 
 
 @pytree
 class MemoryAttention:
     layers: tuple[MemoryLayer, ...]
-    norm: LayerNorm
+    norm: nn.LayerNorm
+
+    @classmethod
+    def init(cls, key: Array, s: Settings) -> Self:
+        layers = tuple(MemoryLayer.init(own, s) for own in jax.random.split(key, s.memory_layers))
+        return cls(layers, nn.LayerNorm.init(None, s.width, eps=_ATTENTION_EPS))
 
     def __call__(self, image: Float[Array, "h w c"], bank: Bank, maps: int) -> Array:
         h, w, c = image.shape
-        x = added(image.reshape(-1, c), _POSITION_WEIGHT * sine_positions(h, w, c))
+        x = added(
+            image.reshape(-1, c), _POSITION_WEIGHT * nn.sine_positions((h, w), c).reshape(-1, c)
+        )
         tables = _rope_tables(h, w, c)
         for layer in self.layers:
             x = layer(x, bank, tables, maps * h * w)
@@ -88,26 +99,47 @@ class MemoryAttention:
 
 @pytree
 class ConvNextBlock:
-    depthwise: Conv2d
-    norm: LayerNorm
-    up: Linear
-    down: Linear
-    scale: Float[Array, "c"]
+    depthwise: nn.Conv2d
+    norm: nn.LayerNorm
+    mlp: nn.Mlp
+    gain: Float[Array, "c"]
+
+    @classmethod
+    def init(cls, key: Array, c: int, hidden: int) -> Self:
+        first, second = jax.random.split(key)
+        depthwise = nn.Conv2d.init(first, c, c, 7, padding=3, groups=c)
+        norm = nn.LayerNorm.init(None, c, eps=_ENCODER_EPS)
+        return cls(depthwise, norm, nn.Mlp.init(second, c, hidden), jnp.full(c, 1e-6, "f4"))
 
     def __call__(self, x: Float[Array, "h w c"]) -> Array:
-        conv = self.depthwise
-        mixed = ops.conv2d(x, conv.kernel, conv.bias, padding=conv.padding, groups=x.shape[-1])
-        down = Linear(scaled(self.down.weight, self.scale), scaled(self.down.bias, self.scale))
-        return Mlp((self.up, down), "gelu")(mixed, norm=self.norm, residual=x)
+        return with_last_gain(self.mlp, self.gain)(self.depthwise(x), norm=self.norm, residual=x)
 
 
 @pytree
 class MemoryEncoder:
-    mask_layers: tuple[tuple[Conv2d, LayerNorm], ...]
-    mask_projection: Linear
-    feature_projection: Linear
+    mask_layers: tuple[tuple[nn.Conv2d, nn.LayerNorm], ...]
+    mask_projection: nn.Linear
+    feature_projection: nn.Linear
     blocks: tuple[ConvNextBlock, ...]
-    projection: Linear
+    projection: nn.Linear
+
+    @classmethod
+    def init(cls, key: Array, s: Settings) -> Self:
+        keys = iter(jax.random.split(key, 7 + s.fuser_layers))
+
+        def mask_layer(inputs: int, outputs: int) -> tuple[nn.Conv2d, nn.LayerNorm]:
+            conv = nn.Conv2d.init(next(keys), inputs, outputs, 3, stride=2, padding=1)
+            return conv, nn.LayerNorm.init(None, outputs, eps=_ENCODER_EPS)
+
+        return cls(
+            tuple(map(mask_layer, _MASK_WIDTHS, _MASK_WIDTHS[1:])),
+            nn.Linear.init(next(keys), _MASK_WIDTHS[-1], s.width),
+            nn.Linear.init(next(keys), s.width, s.width),
+            tuple(
+                ConvNextBlock.init(next(keys), s.width, s.fuser_mlp) for _ in range(s.fuser_layers)
+            ),
+            nn.Linear.init(next(keys), s.width, s.memory_width),
+        )
 
     def __call__(self, image: Float[Array, "h w c"], mask: Float[Array, "16*h 16*w"]) -> Array:
         x = mask[..., None].astype(image.dtype)

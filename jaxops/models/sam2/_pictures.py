@@ -4,12 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from jaxops._core.extras import require
+from jaxops.media._pixels import stretch
 from jaxops.models.sam2._prompt_encoder import BOX_LABELS, FED_BACK, PADDING
-from jaxops.models.sam2._types import EncodedImage, Prompt
-
-MEAN = np.array([0.485, 0.456, 0.406], np.float32)
-DEVIATION = np.array([0.229, 0.224, 0.225], np.float32)
+from jaxops.models.sam2._prompts import EncodedImage, Prompt
 
 # Points are padded to this many, or a doubling of it, so that a further click compiles nothing.
 # With the decoder's 8 other tokens they fill whole vectors.
@@ -21,16 +18,6 @@ _STRIP_PIXELS = 1 << 16  # Masks are enlarged in strips that stay in cache.
 
 def size_of(picture: np.ndarray | EncodedImage) -> tuple[int, int]:
     return picture.size if isinstance(picture, EncodedImage) else picture.shape[:2]
-
-
-def _stretch(array: np.ndarray, side: int | tuple[int, int]) -> np.ndarray:
-    """An antialiased bilinear resize in the array's dtype, as in transformers."""
-    pillow, (h, w) = require("PIL.Image", "image"), np.broadcast_to(side, 2).tolist()
-    return np.asarray(pillow.fromarray(array).resize((w, h), pillow.Resampling.BILINEAR))
-
-
-def to_pixels(image: np.ndarray, side: int | tuple[int, int]) -> np.ndarray:
-    return (_stretch(image, side) / np.float32(255) - MEAN) / DEVIATION
 
 
 def _numbers(name: str, value: Any, shape: str, fits: Any) -> np.ndarray:
@@ -80,7 +67,7 @@ def _corners(box: Any, height: int, width: int) -> np.ndarray:
 def _mask_logits(mask: Any, size: tuple[int, int], side: int) -> np.ndarray:
     mask = np.asarray(mask)
     if mask.dtype == bool and mask.shape == size:
-        inside = _stretch(mask * np.uint8(255), side) / np.float32(255)
+        inside = stretch(mask * np.uint8(255), side) / np.float32(255)
         return (2 * inside - 1) * _MASK_LOGIT
     if mask.dtype.kind == "f" and mask.shape == (side, side) and np.isfinite(mask).all():
         return mask.astype(np.float32)
@@ -136,7 +123,7 @@ def to_video_model(prompt: Prompt | None, size: tuple[int, int], side: int) -> d
         )
     mask = np.asarray(prompt.mask)
     if mask.dtype == bool and mask.shape == size:
-        inside = _stretch(mask.astype(np.float32), side) >= 0.5
+        inside = stretch(mask.astype(np.float32), side) >= 0.5
     else:
         inside = to_masks(_mask_logits(mask, size, side // 4)[None], (side, side))[0]
     return arrays | {"mask": inside.astype(np.int8)}

@@ -1,14 +1,17 @@
 """The prompt encoder: clicks and box corners become tokens, and a mask becomes a map."""
 
+from typing import Any, Self
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxops import nn
 from jaxops._core.broadcast import added, widened
-from jaxops._core.pytree import pytree
-from jaxops.nn._layers import Conv2d, LayerNorm, Linear
+from jaxops._core.pytree import Fixed, pytree, static
+from jaxops.models.sam2._settings import Settings
 
 PADDING = -1  # The label of a point that is ignored.
 BOX_LABELS = (2, 3)
@@ -20,10 +23,16 @@ _FEATURE_STRIDE = 16
 class FourierFeatures:
     """Sines and cosines of positions in [0, 1]. The frequencies are fixed, not trained."""
 
-    frequencies: Float[Array, "2 f"]
+    frequencies: Fixed = static()  # Of shape [2, channels / 2].
+
+    @classmethod
+    def init(cls, channels: int) -> Self:
+        """Every new model gets the same draw, so that its two tables agree."""
+        draw = np.random.RandomState(0).standard_normal((2, channels // 2))
+        return cls(Fixed.of(draw.astype(np.float32)))
 
     def _angles(self, position: Array | np.ndarray, axis: int) -> Array:
-        frequencies = widened(lax.stop_gradient(self.frequencies[axis]))
+        frequencies = widened(jnp.asarray(self.frequencies.array[axis]))
         turns = 2 * position[..., None] - 1
         return 2 * np.pi * turns * jnp.expand_dims(frequencies, range(position.ndim))
 
@@ -54,9 +63,32 @@ class PromptEncoder:
     label_embeddings: Float[Array, "4 c"]
     not_a_point: Float[Array, "c"]
     no_mask: Float[Array, "c"]
-    mask_convs: tuple[Conv2d, Conv2d]
-    mask_norms: tuple[LayerNorm, LayerNorm]
-    mask_projection: Linear
+    mask_convs: tuple[nn.Conv2d, ...]
+    mask_norms: tuple[nn.LayerNorm, ...]
+    mask_projection: nn.Linear
+
+    @classmethod
+    def init(cls, key: Array, s: Settings) -> Self:
+        keys, widths = iter(jax.random.split(key, 6)), (1, s.mask_channels // 4, s.mask_channels)
+        labels, not_a_point, no_mask = (
+            jax.random.normal(next(keys), (*rows, s.width), "f4") for rows in ((4,), (), ())
+        )
+        return cls(
+            FourierFeatures.init(s.width),
+            labels,
+            not_a_point,
+            no_mask,
+            tuple(
+                nn.Conv2d.init(next(keys), widths[i], widths[i + 1], 2, stride=2) for i in (0, 1)
+            ),
+            tuple(nn.LayerNorm.init(None, width, eps=s.prompt_eps) for width in widths[1:]),
+            nn.Linear.init(next(keys), s.mask_channels, s.width),
+        )
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        channels = self.mask_projection.weight.shape[-2]
+        return {"mask_channels": channels, "prompt_eps": self.mask_norms[0].eps}
 
     def __call__(
         self,

@@ -12,6 +12,7 @@ from jaxops.models.sam2._types import Sam2Masks
 
 EMPTY = -(2**30)  # The frame of a slot that holds nothing.
 MEMORY_REACH, POINTER_REACH = 6, 15  # How many frames back each is read.
+MAX_PROMPTED = 64  # Frames for one object.
 ABSENT = -1024.0  # Every logit of an object that does not show.
 
 

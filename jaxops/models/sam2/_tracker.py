@@ -4,7 +4,7 @@ import dataclasses
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import numpy as np
@@ -14,14 +14,14 @@ from numpy.typing import ArrayLike
 from jaxops._core import options
 from jaxops._core.selection import Implementation, resolve, scope
 from jaxops.media._picture import as_picture
-from jaxops.models.sam2 import _pictures, _tracker_file, _video
+from jaxops.media._pixels import to_pixels
+from jaxops.models.sam2 import _pictures, _tracker_file
 from jaxops.models.sam2._checks import LAST_FRAME
-from jaxops.models.sam2._state import EMPTY, TrackState
-from jaxops.models.sam2._tracker_file import MAX_PROMPTED, Progress
-from jaxops.models.sam2._types import EncodedImage, Prompt, Sam2Masks
-
-if TYPE_CHECKING:
-    from jaxops.models.sam2._model import Sam2
+from jaxops.models.sam2._network import Network, video_parts
+from jaxops.models.sam2._prompts import EncodedImage, Prompt
+from jaxops.models.sam2._state import EMPTY, MAX_PROMPTED, TrackState
+from jaxops.models.sam2._tracker_file import Progress
+from jaxops.models.sam2._types import Sam2Masks
 
 Masks = dict[str, Bool[np.ndarray, "h w"]]
 
@@ -32,8 +32,8 @@ class Tracker:
     Frames are uint8 `[h, w, 3]`, prompts are in their pixels, and masks have their size.
     """
 
-    def __init__(self, sam: "Sam2", progress: Progress, implementation: Implementation) -> None:
-        _video.parts_of(sam)
+    def __init__(self, sam: Network, progress: Progress, implementation: Implementation) -> None:
+        video_parts(sam)
         resolve(implementation)
         self._sam, self._progress, self._implementation = sam, progress, implementation
         self._latest: tuple[int, EncodedImage] | None = None
@@ -120,7 +120,7 @@ class Tracker:
         unprompted = _pictures.to_video_model(None, size, settings.size)
         with scope(self._implementation):
             if not isinstance(frame, EncodedImage):
-                pixels: Any = _pictures.to_pixels(frame, settings.size).astype(settings.dtype)
+                pixels: Any = to_pixels(frame, settings.size).astype(settings.dtype)
                 frame = EncodedImage(self._sam.encode(pixels), size)
             for name, state in states.items():
                 states[name], _ = self._sam.track(

@@ -4,7 +4,7 @@ import dataclasses
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,15 +13,12 @@ import numpy as np
 from jaxops._core import options
 from jaxops._core.formats import cause_of, format_version
 from jaxops.checkpoint import _files
-from jaxops.models.sam2._checkpoint import digest
 from jaxops.models.sam2._checks import LAST_FRAME, check_side
+from jaxops.models.sam2._names import digest
+from jaxops.models.sam2._network import Network
 from jaxops.models.sam2._state import TrackState
 
-if TYPE_CHECKING:
-    from jaxops.models.sam2._model import Sam2
-
 FORMAT_VERSION = 2
-MAX_PROMPTED = 64  # Frames for one object.
 _DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -59,7 +56,7 @@ def _named(number: int, state: TrackState) -> dict[str, Any]:
     return {f"objects.{number}{jax.tree_util.keystr(path)}": leaf for path, leaf in leaves}
 
 
-def write(path: Path, sam: "Sam2", progress: Progress) -> None:
+def write(path: Path, sam: Network, progress: Progress) -> None:
     tensors: dict[str, Any] = {}
     for number, state in enumerate(progress.objects.values()):
         tensors |= _named(number, state)
@@ -72,7 +69,7 @@ def write(path: Path, sam: "Sam2", progress: Progress) -> None:
     _files.write_safetensors(path, tensors, FORMAT_VERSION, **metadata)
 
 
-def _state(sam: "Sam2", size: int, number: int, tensors: dict[str, np.ndarray]) -> TrackState:
+def _state(sam: Network, size: int, number: int, tensors: dict[str, np.ndarray]) -> TrackState:
     slots = len(tensors[f"objects.{number}.prompted.frames"])
     blank = jax.eval_shape(lambda: sam.track_state(size, slots=slots))
     for name, want in (wanted := _named(number, blank)).items():
@@ -82,7 +79,7 @@ def _state(sam: "Sam2", size: int, number: int, tensors: dict[str, np.ndarray]) 
     return jax.tree.unflatten(jax.tree.structure(blank), leaves)
 
 
-def read(path: Path, sam: "Sam2") -> Progress:
+def read(path: Path, sam: Network) -> Progress:
     tensors, metadata = _files.read_safetensors(path)
     version = format_version(path, metadata, FORMAT_VERSION)
     if not version or "tracker" not in metadata:
