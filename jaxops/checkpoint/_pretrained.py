@@ -93,7 +93,8 @@ class Pretrained:
 
     def state_dict(self, prefix: str = "") -> dict[str, np.ndarray]:
         """The weights and fixed tables, named and laid out as in transformers' files."""
-        return _tensors.tensors_of(self, self._table(), prefix)
+        views = _tensors.tensors_of(self, self._table(), prefix)
+        return {name: np.array(view, order="C") for name, view in views.items()}
 
     def save_pretrained(
         self, folder: str | os.PathLike, *, base: str | os.PathLike, revision: str | None = None
@@ -111,7 +112,7 @@ class Pretrained:
         theirs = self._blank(checkpoint.config, known, {}).settings
         ours = _tensors.tensors_of(self, self._table(), like=known)
         differing = [
-            x for x, own in self.settings.items() if x not in _RUN_SETTINGS and own != theirs[x]
+            x for x, own in self.settings.items() if x not in _RUN_SETTINGS and own != theirs.get(x)
         ]
         differing += [x for x, own in ours.items() if x not in known or own.shape != known[x].shape]
         if differing:

@@ -69,7 +69,6 @@ def _as_numpy(tensor: Any) -> np.ndarray:
     if hasattr(tensor, "detach"):  # PyTorch's, which NumPy cannot take from a GPU or in bf16.
         tensor = tensor.detach().cpu()
         tensor = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
-        return tensor.copy()  # JAX may share an array's memory, which PyTorch would go on changing.
     return np.asarray(tensor)
 
 
@@ -121,7 +120,8 @@ def load(
     def fill(weight: Any, tensor: Tensor) -> Any:
         zeros = np.broadcast_to(np.float32(0), weight.shape)
         parts = [take(name, want) for name, want in tensor.split(zeros).items()]
-        return weight if faults else tensor.join(parts)
+        # JAX may share an array's memory, which the caller could go on changing, so this copies.
+        return weight if faults else jax.device_put(np.array(tensor.join(parts)))
 
     model = map_weights(fill, shapes, table, present=tensors)
     faults += [f"{x} is not expected" for x in tensors if x.startswith(owned) and x not in used]
@@ -134,7 +134,7 @@ def load(
             f"{source} has weights that are NaN or infinite, so it may be damaged or its training "
             f"may have diverged: {_listed(not_finite)}."
         )
-    return jax.device_put(model)
+    return model
 
 
 def _listed(items: list[str]) -> str:

@@ -171,8 +171,8 @@ class Swin(Pretrained):
         config.require({"hidden_act": "gelu", "use_absolute_embeddings": False})
         settings = config.read(SwinSettings)
         classes = len(tensors.get("classifier.bias", ()))
-        names: Any = config.find("id2label", {})
-        labels = {str(number): str(label) for number, label in dict(names).items()}
+        names = config.find("id2label")  # Its keys are strings in a file, and numbers otherwise.
+        labels = {str(i): str(x) for i, x in names.items()} if isinstance(names, Mapping) else {}
         stages = range(len(settings["depths"]))
         return settings | {
             "classes": classes,

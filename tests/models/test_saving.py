@@ -1,4 +1,5 @@
 import collections
+import itertools
 import json
 import re
 import tarfile
@@ -271,6 +272,7 @@ def test_sam2_saves_in_the_layout_of_transformers(video_checkpoint, tmp_path):
 
 
 def test_sam2_refuses_another_base(video_checkpoint, small_checkpoint, tmp_path):
-    with pytest.raises(ValueError, match="other layers or sizes"):
-        Sam2.from_pretrained(small_checkpoint).save_pretrained(tmp_path, base=video_checkpoint)
+    for own, base in itertools.permutations((small_checkpoint, video_checkpoint)):
+        with pytest.raises(ValueError, match="other layers or sizes"):
+            Sam2.from_pretrained(own).save_pretrained(tmp_path, base=base)
     assert not list(tmp_path.iterdir())
