@@ -39,9 +39,7 @@ ffi::Error handle(ffi::RemainingArgs operands, ffi::RemainingRets results,
   static_assert(std::is_trivially_copyable_v<Op>);
   return guarded(kName, [&] {
     Call call(operands, results, attributes);
-    Op op(call);
-    // The server moves every word that looks like a pointer. A bool could, with stale padding.
-    __builtin_clear_padding(&op);
+    const Op op(call);
     if (call.start([](Bytes sum) { memset(sum.data, 0, sum.size); })) {
       forward(kName, &op, sizeof op, operands, results);
     }

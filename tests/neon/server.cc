@@ -1,6 +1,5 @@
 // The Arm process. It runs each call that arrives on its input.
 #include <cstring>
-#include <string>
 #include <vector>
 
 #include "ffi/cpu/context.h"
@@ -32,20 +31,30 @@ ffi::ThreadPool inline_pool() {
   return *ffi::CtxDecoding<ffi::ThreadPool>::Decode(&api, nullptr, diagnostics);
 }
 
+// A copy of one of the sender's buffers. Its address ends in the same two bytes. So a bool of the
+// op keeps its value where it and the stale padding after it happen to look like a pointer.
+struct Copy {
+  static constexpr uint64_t kPeriod = 1 << 16;
+  Span span;
+  std::vector<char> storage;
+
+  char* data() {
+    return storage.data() + (span.address - reinterpret_cast<uint64_t>(storage.data())) % kPeriod;
+  }
+};
+
 void serve(const Header& header, ffi::ThreadPool& pool) {
   std::vector<uint64_t> op((header.op_bytes + 7) / 8);
   get(op.data(), header.op_bytes, stdin);
   const std::vector<uint64_t> sent = op;
-  std::vector<std::string> buffers(header.operands + header.results);
-  for (std::string& buffer : buffers) {
-    Span span;
-    get(&span, sizeof span, stdin);
-    buffer.resize(span.bytes);
-    get(buffer.data(), span.bytes, stdin);
-    // Any word of the op that lies within the sender's buffer is a pointer into it.
-    for (size_t i = 0; i < op.size(); ++i) {
-      const uint64_t offset = sent[i] - span.address;
-      if (offset < span.bytes) op[i] = reinterpret_cast<uint64_t>(buffer.data() + offset);
+  std::vector<Copy> buffers(header.operands + header.results);
+  for (Copy& buffer : buffers) {
+    get(&buffer.span, sizeof buffer.span, stdin);
+    buffer.storage.resize(buffer.span.bytes + Copy::kPeriod);
+    get(buffer.data(), buffer.span.bytes, stdin);
+    // An op points only at the starts of its buffers.
+    for (size_t i = 0; i < op.size() && buffer.span.bytes > 0; ++i) {
+      if (sent[i] == buffer.span.address) op[i] = reinterpret_cast<uint64_t>(buffer.data());
     }
   }
   Context context(pool);
@@ -56,7 +65,7 @@ void serve(const Header& header, ffi::ThreadPool& pool) {
   }
   JAXOPS_KERNELS(JAXOPS_RUN)
   for (size_t i = header.operands; i < buffers.size(); ++i) {
-    put(buffers[i].data(), buffers[i].size(), stdout);
+    put(buffers[i].data(), buffers[i].span.bytes, stdout);
   }
   fflush(stdout);
 }
