@@ -87,8 +87,6 @@ def _decomposes(call: Call, operands: Sequence[Any]) -> bool:
 
 def _by_rule(call: Call, inputs: Sequence[Any], device: Device) -> Decision | None:
     assert device.library
-    if device.library.kind == "gpu" and not call.op.gpu_gain:
-        return Decision("plain", NO_GPU_GAIN)
     rules = [rule for rule in call.op.rules if rule.kind == device.library.kind]
     facts = {"device": device, "dtype": inputs[0].dtype, "allows_tf32": call.allows_tf32}
     facts["is_differentiated"] = bool(call.wrt)
@@ -96,6 +94,8 @@ def _by_rule(call: Call, inputs: Sequence[Any], device: Device) -> Decision | No
         if rule.when(**facts, **call.arguments(inputs)):
             has_parts = rule.choice == "parts" and _decomposes(call, inputs)
             return Decision("parts" if has_parts else "plain", rule.reason)
+    if device.library.kind == "gpu" and not call.op.gpu_gain:
+        return Decision("plain", NO_GPU_GAIN)
     return None
 
 

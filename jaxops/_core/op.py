@@ -11,7 +11,7 @@ from jaxops._core.signature import Signature
 Choice: TypeAlias = Literal["kernel", "parts", "plain"]
 
 
-def _always(**_: Any) -> bool:
+def always(**_: Any) -> bool:
     return True
 
 
@@ -31,7 +31,7 @@ class Decomposition:
     """
 
     function: Callable[..., Any]
-    applies: Callable[..., bool] = _always
+    applies: Callable[..., bool] = always
     is_per_item: bool = False
 
 
@@ -48,7 +48,7 @@ class Rule:
 
     kind: Literal["cpu", "gpu"]
     reason: str
-    when: Callable[..., bool] = _always
+    when: Callable[..., bool] = always
     choice: Choice = "plain"
 
 
@@ -63,7 +63,8 @@ class Op:
       samples: Example calls, by the tags that say what they are for.
       rules: The first that holds is followed. Where none does, the default is the kernel.
       gpu_gain: Why its kernel wins on a GPU by design: it must move about half of plain JAX's bytes
-        or fewer. Without one, the default there is plain JAX. It completes "It is the kernel, ...".
+        or fewer. Without that or a rule, the default there is plain JAX. It completes "It is the
+        kernel, ...".
       multiplies: Whether it has matrix products. The reference and the decomposition then also
         take `factor_dtype`, to which they round those products' operands.
       gpu_factors: The inputs that a GPU kernel takes in the first input's dtype.

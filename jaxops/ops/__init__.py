@@ -7,6 +7,7 @@ from jaxops.ops._dense import linear, mlp
 from jaxops.ops._fp8 import to_fp8
 from jaxops.ops._fused_deformable import fused_deformable_attention
 from jaxops.ops._layout import add, max_pool2, upsample_add, window_partition, window_unpartition
+from jaxops.ops._memory_attention import memory_attention
 from jaxops.ops._neighborhood import neighborhood_sample, neighborhood_upsample
 from jaxops.ops._norm import layer_norm, softmax
 from jaxops.ops._pool import adaptive_avg_pool
@@ -25,6 +26,7 @@ __all__ = [
     "layer_norm",
     "linear",
     "max_pool2",
+    "memory_attention",
     "mlp",
     "neighborhood_sample",
     "neighborhood_upsample",

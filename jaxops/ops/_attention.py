@@ -201,7 +201,7 @@ _window_attention = define_op(
 )
 
 
-def _scale(op: str, scale: float | None, queries: Array) -> float:
+def scale_or_default(op: str, scale: float | None, queries: Array) -> float:
     if scale is None:
         return max((*queries.shape[-1:], 1)) ** -0.5
     return options.real(op, "scale", scale)
@@ -297,7 +297,7 @@ def attention(
             q, k, v = (x.astype(jnp.float32) for x in (q, k, v))  # Or the product would round.
         with scope(implementation):
             q, scale = scaled(jnp.asarray(q), scale), 1.0
-    scale = _scale(name, scale, q)
+    scale = scale_or_default(name, scale, q)
     rate = options.rate(name, "dropout_rate", dropout_rate)
     drops = rate > 0 and not options.flag(name, "deterministic", deterministic)
     is_causal = options.flag(name, "is_causal", is_causal)
@@ -357,6 +357,6 @@ def window_attention(
         window_columns=columns,
         pool_queries=options.flag(name, "pool_queries", pool_queries),
         int8=options.flag(name, "int8", int8),
-        scale=_scale(name, scale, as_array(name, "qkv", qkv)),
+        scale=scale_or_default(name, scale, as_array(name, "qkv", qkv)),
         implementation=implementation,
     )

@@ -6,6 +6,7 @@ from dataclasses import replace
 from jaxops._core import dispatch, library
 from jaxops._core.apply import registered_ops
 from jaxops._core.device import Device
+from jaxops._core.op import always
 from jaxops._core.samples import Tag
 from jaxops.cli._info import TITLES, example
 
@@ -74,12 +75,14 @@ def gpu_table():
     """That of docs/gpu.md."""
     names = defaultdict(list)
     for name, op in registered_ops().items():
-        rules = [rule for rule in op.rules if rule.kind == "gpu" and op.gpu_gain]
-        exceptions = (f"{_capitalized(TITLES[rule.choice])} {rule.reason}." for rule in rules)
-        default = (
-            f"The kernel, {op.gpu_gain}" if op.gpu_gain else f"Plain JAX, {dispatch.NO_GPU_GAIN}"
-        )
-        names[f"{default}.", " ".join(exceptions) or "None"].append(f"`{name}`")
+        rules = [rule for rule in op.rules if rule.kind == "gpu"]
+        exceptions = [f"{_capitalized(TITLES[rule.choice])} {rule.reason}." for rule in rules]
+        default = f"Plain JAX, {dispatch.NO_GPU_GAIN}."
+        if op.gpu_gain:
+            default = f"The kernel, {op.gpu_gain}."
+        elif rules and rules[-1].when is always:
+            default = exceptions.pop()
+        names[default, " ".join(exceptions) or "None"].append(f"`{name}`")
     return _table(GPU_HEADER, [(", ".join(ops), *words) for words, ops in names.items()])
 
 

@@ -114,6 +114,17 @@ def window_attention(qkv, window, scale=None, pad=None, pool_queries=False):
     return out
 
 
+def memory_attention(
+    q, source, v, weight, bias, row_angles, column_angles, maps, key_valid=None, scale=None
+):
+    """A pair of channels is a complex number, and a rotation its product with e^(i angle)."""
+    keys = np.ascontiguousarray(source @ weight + _or_zero(bias)).view(complex)
+    for token, (_, y, x) in enumerate(np.ndindex(maps, len(row_angles), len(column_angles))):
+        keys[..., token, :] *= np.exp(1j * np.concatenate([column_angles[x], row_angles[y]]))
+    q, k, v = (x[..., None, :] for x in (q, keys.view(float), v))
+    return attention(q, k, v, scale, key_valid=key_valid)[..., 0, :]
+
+
 def window_partition(x, window):
     *batch, h, w, c = x.shape
     across = math.ceil(w / window)

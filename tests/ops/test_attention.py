@@ -179,3 +179,50 @@ def test_refusals():
         ops.window_attention(np.ones((4, 4, 2, 1, 8)), 2)
     with pytest.raises(ValueError, match=r"`window` must be even, got \(3, 3\)"):
         ops.window_attention(np.ones((4, 4, 3, 1, 8)), 3, pool_queries=True)
+
+
+def _memory(**changes):
+    """Two tokens in a row, of which the second is turned by a quarter, and then one more."""
+    arguments = {
+        "q": np.float32([[1, 0, 0, 0]]),
+        "source": np.ones((3, 1), "f4"),
+        "v": np.eye(3, dtype="f4"),
+        "weight": np.float32([[0, -1, 0, 0]]),
+        "bias": np.float32([2, 0, 0, 0]),
+        "row_angles": np.ones((1, 1), "f4"),
+        "column_angles": np.float32([[np.pi], [np.pi / 2]]),
+    }
+    return arguments | {"maps": 1, "scale": 1.0} | changes
+
+
+@both
+def test_memory_attention_by_hand(implementation):
+    weights = np.exp([-2, 1, 2])
+    got = ops.memory_attention(**_memory(), implementation=implementation)
+    np.testing.assert_allclose(got[0], weights / weights.sum(), rtol=1e-5)
+
+
+@both
+def test_memory_that_is_left_out_may_hold_anything(implementation):
+    junk = np.float32([[1], [np.nan], [1]])
+    given = _memory(source=junk, v=np.eye(3, dtype="f4") * junk, key_valid=junk[:, 0] == 1)
+
+    def attend(weight):
+        return ops.memory_attention(**given | {"weight": weight}, implementation=implementation)
+
+    weights = np.exp([-2, -np.inf, 2])
+    np.testing.assert_allclose(attend(given["weight"])[0], weights / weights.sum(), rtol=1e-5)
+    assert np.isfinite(jax.grad(lambda weight: attend(weight)[0, 0])(given["weight"])).all()
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"maps": 2}, "2 `maps` of 1 by 2 are 4 tokens, but `source` has 3"),
+        ({"row_angles": np.ones((0, 1), "f4")}, "must not be empty"),
+        (dict.fromkeys(("row_angles", "column_angles"), np.ones((1, 2))), "each of the 2 angles"),
+    ],
+)
+def test_memory_attention_refusals(changes, message):
+    with pytest.raises(ValueError, match=message):
+        ops.memory_attention(**_memory(**changes))

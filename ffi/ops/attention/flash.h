@@ -23,31 +23,17 @@ inline Index query_block(const Context& context, Index groups, Index queries) {
   return round_up(max(ceil_div(queries, blocks), 64), kTileColumns);
 }
 
-class Flash {
+// The softmax of each query's scores, and its product with the values, a tile of keys at a time.
+class OnlineSoftmax {
  public:
-  // `query(i, spare)` gives a Pointer to query i, and may build it in the padded row `spare`.
-  template <class Query>
-  Flash(Index queries, Index keys, Index width, Index value_width, float scale, const Query& query,
-        Scratch& scratch)
-      : queries_(queries), width_(width), value_width_(value_width) {
-    const Index columns = round_up(queries, kTileColumns), tile = min(keys, kKeyTile);
-    q_ = scratch.take(columns * padded(width));
+  OnlineSoftmax(Index queries, Index keys, Index value_width, Scratch& scratch)
+      : queries_(queries), value_width_(value_width) {
+    const Index columns = round_up(queries, kTileColumns);
     out_ = scratch.take(columns * padded(value_width));
-    peaks_ = scratch.take(columns);
-    totals_ = scratch.take(columns);
-    keys_ = take_tile(tile, width, scratch);
-    values_ = take_tile(tile, value_width, scratch);
-    scores_ = scratch.take(tile * kTileColumns);
-    spare_ = scratch.take((kLanes + 1) * padded(max(width, value_width)));
-
-    float* pooled = spare_ + kLanes * padded(width);
-    for (Index first = 0; first < queries; first += kTileColumns) {
-      const Index count = min(kTileColumns, queries - first);
-      float* panel = q_ + first * padded(width);
-      pack_transposed([&](Index j) { return query(first + j, pooled); }, count, width, panel,
-                      spare_);
-      for (Index i = 0; i < count; i += kLanes) scale_column(panel + i, width, splat(scale));
-    }
+    peaks_ = scratch.take(2 * columns);
+    totals_ = peaks_ + columns;
+    scores_ = scratch.take(min(keys, kKeyTile) * kTileColumns);
+    rows_ = scratch.take(kLanes * padded(value_width));
     copy({}, columns * padded(value_width), pointer_to(out_));
     for (Index i = 0; i < columns; i += kLanes) {
       store(peaks_ + i, splat(-kInfinity));
@@ -55,46 +41,16 @@ class Flash {
     }
   }
 
-  // Has the scores taken in 8-bit integers. It comes before the first key.
-  void use_int8(Scratch& scratch) {
-    int8_ = {width_, queries_, scratch.take(Int8Matrix::floats(width_, queries_))};
-    for (Index first = 0; first < queries_; first += kTileColumns) {
-      int8_.set_panel(first, {pointer_to(q_ + first * padded(width_)), kTileColumns});
-    }
-    keys_ = int8_.take_codes(kKeyTile, scratch);
-  }
+  // Where the scores of one panel of queries go, with a row for each key of the tile.
+  Tile scores() const { return {scores_, kTileColumns}; }
 
-  // Makes `key` and `value` number `slot` of the next tile. Null gives zeros.
-  void set_key(Index slot, Pointer key, Pointer value) {
-    if (int8_) {
-      int8_.round(read_row(key, width_, spare_), keys_[slot]);
-    } else {
-      copy(key, width_, pointer_to(keys_[slot]));
-    }
-    copy(value, value_width_, pointer_to(values_[slot]));
-  }
-
-  // Attends to the first `keys` slots. `adjust(first, count, scores)` may change the scores of the
-  // `count` queries from `first`: that of slot j and query `first + i` is `scores[j][i]`.
-  template <class Adjust>
-  void attend(Index keys, Upcoming next_keys, Upcoming next_values, const Adjust& adjust) {
-    const Tile scores{scores_, kTileColumns};
-    for (Index first = 0; first < queries_; first += kTileColumns) {
-      const Index count = min(kTileColumns, queries_ - first);
-      for (Index j = 0; int8_ && j < keys; j += kTileRows) {
-        next_keys.fetch(1);
-        int8_.multiply(keys_.from(j, 0), min(kTileRows, keys - j), first, scores.from(j, 0));
-      }
-      if (!int8_) {
-        multiply_tiles(keys_, {q_ + first * padded(width_), kTileColumns}, keys, count, width_,
-                       scores, false, next_keys);
-      }
-      adjust(first, count, scores);
-      float* out = out_ + first * padded(value_width_);
-      for (Index i = 0; i < count; i += kLanes) weigh(keys, first + i, scores_ + i, out + i);
-      multiply_tiles({values_.data, values_.stride, true}, scores, value_width_, count, keys,
-                     {out, kTileColumns}, true, next_values);
-    }
+  // Takes in those scores, which are of the panel that starts at query `first`.
+  void add(Index first, Index keys, Tile values, Upcoming& next_values) {
+    const Index count = min(kTileColumns, queries_ - first);
+    float* out = out_ + first * padded(value_width_);
+    for (Index i = 0; i < count; i += kLanes) weigh(keys, first + i, scores_ + i, out + i);
+    multiply_tiles({values.data, values.stride, true}, scores(), value_width_, count, keys,
+                   {out, kTileColumns}, true, next_values);
   }
 
   // Writes query i's result to the Pointer `out(i)`.
@@ -106,10 +62,10 @@ class Flash {
       const Vec total = load(totals_ + first);
       scale_column(column, value_width_, total == 0.0f ? Vec{} : 1.0f / total);
       for (Index e = 0; e < value_width_; e += kLanes) {
-        transpose(column + e * kTileColumns, kTileColumns, spare_ + e, stride);
+        transpose(column + e * kTileColumns, kTileColumns, rows_ + e, stride);
       }
       for (Index i = first; i < min(first + kLanes, queries_); ++i) {
-        write_row(spare_ + (i - first) * stride, value_width_, out(i));
+        write_row(rows_ + (i - first) * stride, value_width_, out(i));
       }
     }
   }
@@ -120,7 +76,7 @@ class Flash {
     statistics[1] = totals_[i] == 0.0f ? 0.0f : 1.0f / totals_[i];
   }
 
- private:
+ protected:
   // Scales one vector's width of a panel.
   static JAXOPS_INLINE void scale_column(float* column, Index rows, Vec factor) {
     for (Index i = 0; i < rows * kTileColumns; i += kTileColumns) {
@@ -128,6 +84,9 @@ class Flash {
     }
   }
 
+  Index queries_, value_width_;
+
+ private:
   // Turns one vector of queries' scores into weights, and rescales what they have summed so far.
   void weigh(Index keys, Index query, float* scores, float* out) {
     const Vec before = load(peaks_ + query);
@@ -162,12 +121,79 @@ class Flash {
     scale_column(out, value_width_, decay);
   }
 
-  Index queries_, width_, value_width_;
-  float *q_, *out_;         // Panels of kTileColumns queries.
+  float* out_;              // Panels of kTileColumns queries.
   float *peaks_, *totals_;  // Each query's largest score, and sum of weights relative to it.
-  Int8Matrix int8_;         // The same queries, rounded. The keys are then codes.
+  float *scores_, *rows_;
+};
+
+// That, with scores that are the products of queries and keys.
+class Flash : public OnlineSoftmax {
+ public:
+  // `query(i, spare)` gives a Pointer to query i, and may build it in the padded row `spare`.
+  template <class Query>
+  Flash(Index queries, Index keys, Index width, Index value_width, float scale, const Query& query,
+        Scratch& scratch)
+      : OnlineSoftmax(queries, keys, value_width, scratch), width_(width) {
+    const Index tile = min(keys, kKeyTile);
+    q_ = scratch.take(round_up(queries, kTileColumns) * padded(width));
+    keys_ = take_tile(tile, width, scratch);
+    values_ = take_tile(tile, value_width, scratch);
+    spare_ = scratch.take((kLanes + 1) * padded(width));
+
+    float* pooled = spare_ + kLanes * padded(width);
+    for (Index first = 0; first < queries; first += kTileColumns) {
+      const Index count = min(kTileColumns, queries - first);
+      float* panel = q_ + first * padded(width);
+      pack_transposed([&](Index j) { return query(first + j, pooled); }, count, width, panel,
+                      spare_);
+      for (Index i = 0; i < count; i += kLanes) scale_column(panel + i, width, splat(scale));
+    }
+  }
+
+  // Has the scores taken in 8-bit integers. It comes before the first key.
+  void use_int8(Scratch& scratch) {
+    int8_ = {width_, queries_, scratch.take(Int8Matrix::floats(width_, queries_))};
+    for (Index first = 0; first < queries_; first += kTileColumns) {
+      int8_.set_panel(first, {pointer_to(q_ + first * padded(width_)), kTileColumns});
+    }
+    keys_ = int8_.take_codes(kKeyTile, scratch);
+  }
+
+  // Makes `key` and `value` number `slot` of the next tile. Null gives zeros.
+  void set_key(Index slot, Pointer key, Pointer value) {
+    if (int8_) {
+      int8_.round(read_row(key, width_, spare_), keys_[slot]);
+    } else {
+      copy(key, width_, pointer_to(keys_[slot]));
+    }
+    copy(value, value_width_, pointer_to(values_[slot]));
+  }
+
+  // Attends to the first `keys` slots. `adjust(first, count, scores)` may change the scores of the
+  // `count` queries from `first`: that of slot j and query `first + i` is `scores[j][i]`.
+  template <class Adjust>
+  void attend(Index keys, Upcoming next_keys, Upcoming next_values, const Adjust& adjust) {
+    for (Index first = 0; first < queries_; first += kTileColumns) {
+      const Index count = min(kTileColumns, queries_ - first);
+      for (Index j = 0; int8_ && j < keys; j += kTileRows) {
+        next_keys.fetch(1);
+        int8_.multiply(keys_.from(j, 0), min(kTileRows, keys - j), first, scores().from(j, 0));
+      }
+      if (!int8_) {
+        multiply_tiles(keys_, {q_ + first * padded(width_), kTileColumns}, keys, count, width_,
+                       scores(), false, next_keys);
+      }
+      adjust(first, count, scores());
+      add(first, keys, values_, next_values);
+    }
+  }
+
+ private:
+  Index width_;
+  float* q_;         // Panels of kTileColumns queries.
+  Int8Matrix int8_;  // The same queries, rounded. The keys are then codes.
   Tile keys_, values_;
-  float *scores_, *spare_;
+  float* spare_;
 };
 
 }  // namespace jaxops::JAXOPS_VARIANT

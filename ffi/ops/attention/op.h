@@ -1,4 +1,4 @@
-// Attention over a sequence, and within the windows of a map.
+// Attention over a sequence, within the windows of a map, and to a memory of maps.
 #pragma once
 
 #include "ffi/common/call.h"
@@ -109,9 +109,42 @@ struct WindowAttention {
   }
 };
 
+// The first `maps * rows * columns` tokens of `source` are maps, and their keys are rotated.
+struct MemoryAttention {
+  Tensor q, source, v, weight, bias, row_angles, column_angles, key_valid, out;
+  Index items, queries, keys, width, source_width, value_width, maps, rows, columns;
+  float scale;
+
+  explicit MemoryAttention(Call& call)
+      : q(call.input("q", "qd")),
+        source(call.input("source", "km")),
+        v(call.input("v", "ke")),
+        weight(call.input("weight", "md")),
+        bias(call.optional_input("bias", "d")),
+        row_angles(call.input("row_angles", "rf")),
+        column_angles(call.input("column_angles", "cf")),
+        key_valid(call.optional_mask("key_valid", "k")),
+        out(call.output("out", "qe")),
+        items(call.items()),
+        queries(call.size('q')),
+        keys(call.size('k')),
+        width(call.size('d')),
+        source_width(call.size('m')),
+        value_width(call.size('e')),
+        maps(call.integer("maps", 0)),
+        rows(call.size('r')),
+        columns(call.size('c')),
+        scale(call.real("scale")) {
+    call.require(width > 0 && width == 4 * call.size('f'), "`q` must have 4 channels an angle");
+    call.require(rows > 0 && columns > 0, "a map must have a row and a column");
+    call.require(maps <= keys / rows / columns, "`source` is shorter than the maps");
+  }
+};
+
 }  // namespace jaxops
 
 #define JAXOPS_ATTENTION_KERNELS(X)        \
   X(attention, Attention)                  \
   X(attention_backward, AttentionBackward) \
-  X(window_attention, WindowAttention)
+  X(window_attention, WindowAttention)     \
+  JAXOPS_CPU_ONLY(X, memory_attention, MemoryAttention)

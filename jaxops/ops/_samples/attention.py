@@ -1,4 +1,4 @@
-"""Samples of `attention` and `window_attention`."""
+"""Samples of `attention`, `window_attention` and `memory_attention`."""
 
 from math import prod
 from typing import Any
@@ -18,6 +18,7 @@ from jaxops._core.samples import (
     flags,
     normal,
     sample,
+    weight,
 )
 
 
@@ -31,6 +32,25 @@ def attention(
 
 def windows(label: str, size: tuple, h: int, d: int, **more: Any) -> Sample:
     return sample("window_attention", label, qkv=batch(*size, 3, h, d), **more)
+
+
+def _memory(
+    label: str, items: tuple, q: int, size: tuple, extra: int, widths: tuple, **more: Any
+) -> Sample:
+    """`size` is (maps, rows, columns), and `widths` are of the source, a query and a value."""
+    (maps, h, w), (m, d, dv), k = size, widths, prod(size) + extra
+    arguments = {
+        "q": batch(*items, q, d),
+        "source": batch(*items, k, m),
+        "v": batch(*items, k, dv),
+        "weight": weight(m, d),
+        "bias": normal(d),
+        "row_angles": normal(h, d // 4, scale=2),
+        "column_angles": normal(w, d // 4, scale=2),
+        "maps": maps,
+        "macs": prod(items) * k * (m * d + q * (d + dv)),
+    }
+    return sample("memory_attention", label, **arguments | more)
 
 
 def _timed(q: int, k: int, h: int, d: int, suffix: str = "", **more: Any) -> Sample:
@@ -130,4 +150,15 @@ WINDOW_ATTENTION = {
         windows("256x256, 8", (1, 256, 256), 1, 96, window=8, macs=2 * 256**2 * 64 * 96),
         windows("128x128, 4", (1, 128, 128), 2, 96, window=4, macs=2 * 128**2 * 16 * 192),
     ],
+}
+MEMORY_ATTENTION = {
+    FIRST: [_memory("masked", (8,), 3, (2, 2, 3), 2, (3, 12, 5), key_valid=flags(8, 14))],
+    CONFORMANCE: [
+        _memory("no-maps", (2,), 5, (0, 3, 2), 9, (16, 4, 16), bias=None, scale=0.8),
+        _memory("no-keys", (2,), 3, (0, 1, 1), 0, (2, 4, 3)),
+        _memory("no-queries", (), 0, (1, 2, 2), 1, (2, 4, 3)),
+    ],
+    HEAVY: [_memory("tiles", (), 70, (7, 3, 11), 20, (17, 40, 9))],
+    VERIFY: [_memory("masked", (2,), 70, (7, 3, 11), 20, (16, 64, 16), key_valid=flags(2, 251))],
+    Tag.CPU_TABLE: [_memory("1024 to 7 maps of 32x32", (1,), 1024, (7, 32, 32), 64, (64, 256, 64))],
 }
