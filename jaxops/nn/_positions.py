@@ -16,7 +16,7 @@ def paired_rates(count: int, temperature: float = 10_000.0) -> np.ndarray:
     return temperature ** (-(np.arange(count) // 2 * 2) / count)
 
 
-def by_row_and_column(down: np.ndarray, across: np.ndarray) -> list[Array]:
+def _by_row_and_column(down: np.ndarray, across: np.ndarray) -> list[Array]:
     """A table by row and one by column, each as `[h, w, c]`."""
     shape = len(down), len(across), down.shape[1]
     tables = down[:, None], across[None]
@@ -55,7 +55,7 @@ def sine_positions(
     if valid is None:
         down, across = (((np.arange(n) + 1 - back) / (n + 1e-6))[:, None] * rates for n in size)
         tables = (np.where(is_odd, np.cos(x), np.sin(x)) for x in (down, across))
-        return jnp.concatenate(by_row_and_column(*tables), -1)
+        return jnp.concatenate(_by_row_and_column(*tables), -1)
 
     valid = as_typed(name, "valid", valid, ("bool",))
     if valid.shape[-2:] != size:

@@ -1,6 +1,7 @@
 import dataclasses
 import hashlib
 import json
+import re
 import shutil
 from functools import partial
 
@@ -14,7 +15,7 @@ from safetensors.numpy import load_file, save_file
 import jaxops
 from jaxops.media._pixels import to_pixels
 from jaxops.models import Prompt, Sam2
-from jaxops.models.sam2 import _pictures, _step, _tracker
+from jaxops.models.sam2 import _pictures, _tracker
 from tests.models import clips, scenes
 from tests.models.clips import BLOB, BOX, CLICK, CLICKS, NOISE, SCRIPTS, play, steps
 from tests.support import assert_close, relative_error
@@ -42,10 +43,12 @@ def test_the_scripts_have_occlusions():
             assert 0.1 < (recorded[f"{label}/1"] > 0).mean() < 0.9
 
 
-def test_objects_come_and_go_without_meeting_or_compiling(sam):
+def test_objects_come_and_go_without_meeting(sam, monkeypatch):
+    """The three take two batches, and each size of batch is compiled once."""
+    monkeypatch.setattr(_tracker, "_MOST_TOGETHER", 2)
     tracker, outputs = sam.tracker(), {"click": [], "late": []}
     tracker.step(NOISE[0], {"click": CLICK, "gone": Prompt(mask=BLOB)})
-    programs = _step.step._cache_size()
+    programs = _tracker._track_together._cache_size()
     for index in range(1, 21):
         if index == 12:
             tracker.remove("gone")
@@ -54,7 +57,7 @@ def test_objects_come_and_go_without_meeting_or_compiling(sam):
         assert {(mask.shape, mask.dtype.name) for mask in masks.values()} == {((48, 80), "bool")}
         for name in outputs.keys() & masks:
             outputs[name].append(tracker.outputs[name])
-    assert _step.step._cache_size() == programs
+    assert _tracker._track_together._cache_size() <= programs + 1
     for name, frames in (("click", slice(1, 21)), ("late", slice(None))):
         got = clips.summary(
             *zip(*((x.logits[0], x.object_score) for x in outputs[name]), strict=True)
@@ -87,6 +90,22 @@ def test_the_step_runs_under_scan_and_vmap(sam):
     )
     assert_as_recorded(clips.summary(out.logits[8:, 1, 0], out.object_score[8:, 1]), "late")
     assert (out.logits[:8, 1] < 0).all() and (out.object_score[:8, 1] < 0).all()
+
+
+def test_objects_share_the_first_self_attention(sam):
+    states = jax.vmap(sam.track_state, axis_size=3)()
+    features = sam.encode(to_pixels(NOISE[0], 64))
+    track = jax.jit(jax.vmap(Sam2.track, (None, 0, None, None)))
+    text = track.lower(sam, states, features, 1).as_text()
+    width = len(sam.no_memory)
+    results = re.findall(rf"@jaxops_attention\(.*-> tensor<([\dx]*)16x1x{width}xf32>", text)
+    assert sorted(results) == ["", *["3x"] * (len(sam.video.attention.layers) - 1)]
+
+
+def test_only_objects_of_one_shape_share_a_batch(sam):
+    states = dict.fromkeys("abcdefg", sam.track_state()) | {"b": sam.track_state(slots=8)}
+    prompts = {name: {"points": np.zeros((48 if name == "c" else 24, 2))} for name in states}
+    assert _tracker._batches(states, prompts) == [["a", "d", "e", "f"], ["g"], ["b"], ["c"]]
 
 
 def test_a_full_state_gives_up_its_farthest_prompt(sam):

@@ -1,12 +1,11 @@
 """What a tracked frame leaves for later ones, and how those read it. Written for one object."""
 
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from jaxops import nn, ops
@@ -14,18 +13,17 @@ from jaxops._core.broadcast import added
 from jaxops._core.pytree import pytree
 from jaxops.models.sam2._settings import Settings
 from jaxops.nn._dense import composed, with_last_gain
-from jaxops.nn._positions import by_row_and_column, paired_rates
+from jaxops.nn._positions import paired_rates
+from jaxops.ops._memory_attention import axial_tables
 
 _POSITION_WEIGHT = 0.1  # Of the sine positions in the queries.
 _ATTENTION_EPS, _ENCODER_EPS = 1e-5, 1e-6  # Neither is in the configuration.
 _MASK_WIDTHS = (1, 4, 16, 64, 256)
 
 
-def _rope_tables(h: int, w: int, channels: int) -> list[Array]:
-    """Cosines and sines. The first half of the channels turns by column, and the rest by row."""
-    down, across = (np.arange(cells)[:, None] * paired_rates(channels // 2) for cells in (h, w))
-    halves = (by_row_and_column(f(down), f(across))[::-1] for f in (np.cos, np.sin))
-    return [lax.collapse(jnp.concatenate(pair, -1), 0, 2) for pair in halves]
+def _angles(cells: int, channels: int) -> Any:
+    """Those of the rotary embedding along one axis, which turns half of the channels."""
+    return (np.arange(cells)[:, None] * paired_rates(channels // 2)[::2]).astype(np.float32)
 
 
 @pytree
@@ -63,16 +61,27 @@ class MemoryLayer:
             nn.Mlp.init(keys[2], s.width, s.memory_mlp, activation="relu"),
         )
 
-    def __call__(self, x: Array, bank: Bank, tables: list[Array], map_tokens: int) -> Array:
-        def rotate(head: Array, tokens: int = len(x)) -> Array:
-            return ops.rope(head[:, 0], *tables, rotated=tokens)[:, None]
+    def __call__(self, x: Array, bank: Bank, maps: int, rows: Array, columns: Array) -> Array:
+        """`rows` and `columns` are the angles of the rotary embedding."""
+        tables = axial_tables(rows, columns)
+
+        def rotate(head: Array) -> Array:
+            return ops.rope(head[:, 0], *tables)[:, None]
 
         block = nn.TransformerBlock(self.within_norm, self.within, self.mlp_norm, self.mlp)
         x, across = block.attend(x, rotate=rotate), self.across
-        q = rotate(across.query(x, norm=self.across_norm)[:, None])
-        k = rotate(across.key(bank.located)[:, None], map_tokens)
         # A query's weights sum to 1, so the narrow values can be projected after they are mixed.
-        mixed = ops.attention(q, k, bank.values[:, None], key_valid=bank.valid)[:, 0]
+        mixed = ops.memory_attention(
+            ops.rope(across.query(x, norm=self.across_norm), *tables),
+            bank.located,
+            bank.values,
+            across.key.weight,
+            across.key.bias,
+            row_angles=rows,
+            column_angles=columns,
+            maps=maps,
+            key_valid=bank.valid,
+        )
         return block.feed_forward(composed(across.value, across.output)(mixed, residual=x))
 
 
@@ -91,9 +100,8 @@ class MemoryAttention:
         x = added(
             image.reshape(-1, c), _POSITION_WEIGHT * nn.sine_positions((h, w), c).reshape(-1, c)
         )
-        tables = _rope_tables(h, w, c)
         for layer in self.layers:
-            x = layer(x, bank, tables, maps * h * w)
+            x = layer(x, bank, maps, _angles(h, c), _angles(w, c))
         return self.norm(x).reshape(image.shape)
 
 

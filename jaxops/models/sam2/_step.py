@@ -1,6 +1,6 @@
 """The tracker's pure step, for one object on one frame."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -29,6 +29,27 @@ class Heads(NamedTuple):
 
 def _select(condition: Array, chosen: Any, other: Any) -> Any:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), chosen, other)
+
+
+@jax.custom_batching.custom_vmap
+def _for_any_item(condition: Array) -> Array:
+    """The condition itself, but under `vmap` whether it holds for any item of the batch."""
+    return condition
+
+
+@_for_any_item.def_vmap
+def _for_any_item_of_batch(size: int, is_mapped: Any, condition: Array) -> tuple[Array, bool]:
+    return _for_any_item(condition.any(0)), False
+
+
+def _when(condition: Array, compute: Callable[[], Any], otherwise: Any) -> Any:
+    """`compute()` where the condition holds. It is skipped if that is nowhere.
+
+    Under `vmap`, a plain `lax.cond` would give each item its own copy of all that `compute` reads.
+    The objects of one frame could then share neither the weights nor the work on that frame.
+    """
+    computed = lax.cond(_for_any_item(condition), compute, lambda: otherwise)
+    return _select(condition, computed, otherwise)
 
 
 def _clicks(prompt: Mapping[str, Array]) -> tuple[Array, Array]:
@@ -89,10 +110,10 @@ def step(
     stored = jax.tree.map(lambda x: x[matches.argmax()], state.prompted.outputs)
     earlier = _select(was_prompted, stored, state.output)
 
-    image = lax.cond(
+    image = _when(
         is_tracked & ~has_mask,
         lambda: video.recall(state, raw, index, direction, length),
-        lambda: added(raw, jnp.where(has_mask, 0, sam.no_memory)),
+        added(raw, jnp.where(has_mask, 0, sam.no_memory)),
     )
 
     def with_dense_prompt() -> tuple[Array, Array, Array]:
@@ -100,16 +121,16 @@ def step(
         dense = jnp.where(has_mask, shrunk, earlier.logits[0].clip(-FED_BACK, FED_BACK))
         return sam.prompt_encoder(image, points, labels, mask=dense)
 
-    tokens, valid, image = lax.cond(
+    tokens, valid, image = _when(
         has_mask | is_correction,
         with_dense_prompt,
-        lambda: sam.prompt_encoder(image, points, labels),
+        sam.prompt_encoder(image, points, labels),
     )
     every, mask_tokens = sam.mask_decoder(image, features, tokens, valid)
     # The original takes a mask's pointer from the first token, and its memory from the small
     # logits. transformers does neither. Corrections follow the original.
     decoded, token = _choose(sam.mask_decoder, every, (clicks <= 1) & ~(has_mask & is_correction))
-    output = lax.cond(has_mask, lambda: _as_output(inside), lambda: decoded)
+    output = _when(has_mask, lambda: _as_output(inside), decoded)
     enlarged = bilinear(output.logits[0, ..., None], size)[..., 0]
     logits = jnp.where(has_mask & ~is_correction, to_logits(inside), enlarged)
 

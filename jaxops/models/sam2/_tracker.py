@@ -2,11 +2,13 @@
 
 import dataclasses
 import os
+from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool
 from numpy.typing import ArrayLike
@@ -21,9 +23,12 @@ from jaxops.models.sam2._network import Network, video_parts
 from jaxops.models.sam2._prompts import EncodedImage, Prompt
 from jaxops.models.sam2._state import EMPTY, MAX_PROMPTED, TrackState
 from jaxops.models.sam2._tracker_file import Progress
-from jaxops.models.sam2._types import Sam2Masks
+from jaxops.models.sam2._types import Sam2Features, Sam2Masks
 
 Masks = dict[str, Bool[np.ndarray, "h w"]]
+
+# Objects in a batch. Each number of them is compiled once, and each takes its own temporaries.
+_MOST_TOGETHER = 4
 
 
 class Tracker:
@@ -118,25 +123,60 @@ class Tracker:
         names = dict.fromkeys([*progress.objects, *inputs] if advance else inputs)
         states = {name: self._state(name, index, name in inputs) for name in names}
         unprompted = _pictures.to_video_model(None, size, settings.size)
+        prompts = {name: inputs.get(name, unprompted) for name in names}
         with scope(self._implementation):
             if not isinstance(frame, EncodedImage):
                 pixels: Any = to_pixels(frame, settings.size).astype(settings.dtype)
                 frame = EncodedImage(self._sam.encode(pixels), size)
-            for name, state in states.items():
-                states[name], _ = self._sam.track(
-                    state,
+            for batch in _batches(states, prompts):
+                tracked = _track_together(
+                    self._sam,
+                    [states[name] for name in batch],
+                    [prompts[name] for name in batch],
                     frame.features,
                     index,
-                    **inputs.get(name, unprompted),
-                    reverse=progress.reverse,
-                    length=settings.length,
+                    progress.reverse,
+                    settings.length or LAST_FRAME,
                 )
+                states |= zip(batch, tracked, strict=True)
         jax.block_until_ready(frame)  # With no object, nothing else would keep frames from queuing.
         masks = {name: _mask(state, size, settings.fill_holes) for name, state in states.items()}
         following = progress.index + advance * (-1 if progress.reverse else 1)
         self._progress = Progress(settings, following, progress.reverse, progress.objects | states)
         self._latest = index, frame
         return masks
+
+
+def _batches(states: Mapping[str, TrackState], prompts: Mapping[str, Any]) -> list[list[str]]:
+    """The objects' names, in groups whose arrays have the same shapes."""
+    alike = defaultdict(list)
+    for name, state in states.items():
+        alike[len(state.prompted.frames), len(prompts[name]["points"])].append(name)
+    return [
+        names[start : start + _MOST_TOGETHER]
+        for names in alike.values()
+        for start in range(0, len(names), _MOST_TOGETHER)
+    ]
+
+
+@jax.jit
+def _track_together(
+    sam: Network,
+    states: list[TrackState],
+    prompts: list[dict[str, Any]],
+    features: Sam2Features,
+    index: int,
+    reverse: bool,
+    length: int,
+) -> list[TrackState]:
+    """One batch of objects, which share the work that depends on the frame alone."""
+
+    def track(state: TrackState, prompt: dict[str, Any]) -> TrackState:
+        return sam.track(state, features, index, **prompt, reverse=reverse, length=length)[0]
+
+    stacked = (jax.tree.map(lambda *each: jnp.stack(each), *trees) for trees in (states, prompts))
+    leaves, tree = jax.tree.flatten(jax.vmap(track)(*stacked))
+    return [jax.tree.unflatten(tree, own) for own in zip(*map(jnp.unstack, leaves), strict=True)]
 
 
 def _checked(prompts: Any) -> Mapping[str, Prompt]:
