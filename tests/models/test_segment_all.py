@@ -1,11 +1,17 @@
+import jax
 import numpy as np
 import pytest
 
+from jaxops.models.sam2 import _automatic
+from jaxops.models.sam2._grid import GridDecoder
 from tests.models.clips import NOISE
 from tests.models.scenes import iou
+from tests.support import assert_close
 
 
-def test_equals_a_loop_over_clicks(sam):
+@pytest.mark.parametrize("kept_bytes", [2**20, 2000], ids=["kept", "decoded-again"])
+def test_equals_a_loop_over_clicks(sam, monkeypatch, kept_bytes):
+    monkeypatch.setattr(_automatic, "_KEPT_BYTES", kept_bytes)
     encoded, candidates = sam.encode_image(NOISE[0]), []
     for y, x in np.ndindex(3, 3):
         found = sam.segment(encoded, [((x + 0.5) * 80 / 3, (y + 0.5) * 48 / 3)], multimask=True)
@@ -38,3 +44,18 @@ def test_finding_nothing(sam):
 def test_faulty_options(sam, option):
     with pytest.raises(ValueError, match=f"`{next(iter(option))}` must be from"):
         sam.segment_all(NOISE[0], **option)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 0.05)])
+def test_the_grids_decoder_equals_the_usual_one_and_skips_poor_clicks(sam, dtype, tolerance):
+    features = sam.encode(np.random.default_rng(0).standard_normal((64, 96, 3)).astype(dtype))
+    clicks = np.float32([[5, 9], [80, 30], [40, 60], [95, 0]])
+    want = sam.decode(features, clicks[:, None], multimask=True)
+    run = jax.jit(lambda sam, least: GridDecoder.of(sam, features)(clicks, least))
+    scores, logits = run(sam, 0.0)
+    assert_close((scores, logits), (want.scores, want.logits), tolerance)
+
+    best = np.asarray(scores).max(1)
+    passes = best >= best.max()
+    assert not passes.all()
+    np.testing.assert_array_equal(run(sam, best.max())[1], logits * passes[:, None, None, None])

@@ -55,12 +55,34 @@ class Upscale:
         weight = nn.Linear.init(key, inputs, 4 * outputs).weight
         return cls(weight.reshape(inputs, 2, 2, outputs), jnp.zeros(outputs, "f4"))
 
-    def __call__(self, x: Float[Array, "h w c"]) -> Array:
-        h, w, _ = x.shape
-        cells = ops.linear(x, lax.collapse(self.kernel, 1), jnp.tile(widened(self.bias), 4))
-        cells = cells.reshape(h, w, 2, 2, -1).swapaxes(1, 2)
-        # One merge at a time, which explicit shardings can follow.
-        return lax.collapse(lax.collapse(cells, 2, 4), 0, 2)
+    def __call__(self, x: Float[Array, "*b c"], skip: Float[Array, "*b 2 2 o"]) -> Array:
+        """The cell that each pixel becomes, plus `skip`. They are not yet laid out as a map."""
+        weight, bias = lax.collapse(self.kernel, 1), jnp.tile(widened(self.bias), 4)
+        return ops.linear(x, weight, bias, residual=lax.collapse(skip, -3)).reshape(skip.shape)
+
+
+def _gelu(x: Array) -> Array:
+    """`jax.nn.gelu` uses erfc, which XLA computes several times more slowly."""
+    wide = widened(x)
+    return (0.5 * wide * (1 + lax.erf(wide * 0.5**0.5))).astype(x.dtype)
+
+
+def _to_cells(x: Array, levels: int) -> Array:
+    """From a map to `[h, w, 2, 2, c]`, or with two levels to `[h, w, 2, 2, 2, 2, c]`."""
+    for _ in range(levels):
+        h, w, *rest = x.shape
+        x = x.reshape(h, w // 2, 2, *rest).reshape(h // 2, 2, w // 2, 2, *rest).swapaxes(1, 2)
+    return x
+
+
+def _to_maps(x: Float[Array, "h w 2 2 2 2 n"]) -> Float[Array, "n 4*h 4*w"]:
+    # One merge at a time, which explicit shardings can follow.
+    return lax.collapse(lax.collapse(x.transpose(6, 0, 2, 4, 1, 3, 5), 4), 1, 4)
+
+
+def skips_of(features: Sam2Features) -> tuple[Array, Array]:
+    """The finer features, as `MaskDecoder.upscale` takes them."""
+    return _to_cells(features.medium, 1), _to_cells(features.fine, 2)
 
 
 @pytree
@@ -138,27 +160,43 @@ class MaskDecoder:
         valid: Bool[Array, "n"],
     ) -> tuple[Sam2Masks, Array]:
         """Every mask and its token: the single one, then the candidates for an ambiguous prompt."""
-        h, w, _ = image.shape
+        tokens, image = self.transform(image, self.positions(image), prompts, valid)
+        logits = self.upscale(image, skips_of(features), self.filters(tokens))
+        every = Sam2Masks(logits, self.scores(tokens), self.object_head(tokens[0])[0])
+        return every, tokens[2 : 2 + len(self.mask_heads)]
+
+    def positions(self, image: Float[Array, "h w c"]) -> Float[Array, "h*w c"]:
+        return lax.collapse(self.position.grid(*image.shape[:2]), 0, 2).astype(image.dtype)
+
+    def transform(
+        self, image: Float[Array, "h w c"], positions: Array, prompts: Array, valid: Array
+    ) -> tuple[Array, Array]:
+        """The tokens and the image, after they have attended to each other."""
         initial = jnp.concatenate([widened(self.output_tokens), prompts])
-        tokens, flat = self._transform(
+        tokens, flat = self._attend(
             # Under `vmap`, several pictures may share these tokens.
             broadcast_against(initial, image[0, 0]).astype(image.dtype),
             jnp.pad(valid, (len(self.output_tokens), 0), constant_values=True),
-            image.reshape(h * w, -1),
-            self.position.grid(h, w).reshape(h * w, -1).astype(image.dtype),
+            lax.collapse(image, 0, 2),
+            positions,
         )
-        x = ops.add(self.upscales[0](flat.reshape(image.shape)), features.medium)
-        x = ops.add(self.upscales[1](self.upscale_norm(x, gelu=True)), features.fine)
-        x = jax.nn.gelu(x, approximate=False)
-        filters = jnp.stack([head(tokens[2 + i]) for i, head in enumerate(self.mask_heads)])
-        every = Sam2Masks(
-            jnp.einsum("nc,yxc->nyx", filters, x),
-            jax.nn.sigmoid(self.iou_head(tokens[1])),
-            self.object_head(tokens[0])[0],
-        )
-        return every, tokens[2 : 2 + len(self.mask_heads)]
+        return tokens, flat.reshape(image.shape)
 
-    def _transform(
+    def scores(self, tokens: Array) -> Array:
+        """Each mask's predicted IoU."""
+        return jax.nn.sigmoid(self.iou_head(tokens[1]))
+
+    def filters(self, tokens: Array) -> Array:
+        """For each mask, the weights that make its logits of the upscaled image's channels."""
+        return jnp.stack([head(tokens[2 + i]) for i, head in enumerate(self.mask_heads)])
+
+    def upscale(self, image: Array, skips: tuple[Array, Array], filters: Array) -> Array:
+        """Each filter's logits, at four times the size of the transformed image."""
+        x = self.upscale_norm(self.upscales[0](image, skips[0]), gelu=True)
+        x = _gelu(self.upscales[1](x, skips[1]))
+        return _to_maps(jnp.einsum("...c,nc->...n", x, filters))
+
+    def _attend(
         self, initial: Array, valid: Array, image: Array, position: Array
     ) -> tuple[Array, Array]:
         # The tokens' first values also serve as their position encoding.

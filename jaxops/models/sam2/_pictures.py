@@ -152,11 +152,12 @@ def to_masks(logits: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     for x in range(0, size[1], _STRIP_PIXELS // 16):
         columns = slice(x, x + _STRIP_PIXELS // 16)
         left, right, s = _taps(logits.shape[2], size[1], columns)
-        wide = logits.take(left, 2) * (1 - s) + logits.take(right, 2) * s
         height = _STRIP_PIXELS // len(s)
-        for y in range(0, size[0], height):
-            rows = slice(y, y + height)
-            top, bottom, t = _taps(logits.shape[1], size[0], rows)
-            t = t[:, None]
-            masks[:, rows, columns] = wide.take(top, 1) * (1 - t) > wide.take(bottom, 1) * -t
+        for small, mask in zip(logits, masks, strict=True):
+            wide = small.take(left, 1) * (1 - s) + small.take(right, 1) * s
+            for y in range(0, size[0], height):
+                rows = slice(y, y + height)
+                top, bottom, t = _taps(len(small), size[0], rows)
+                t = t[:, None]
+                mask[rows, columns] = wide[top] * (1 - t) > wide[bottom] * -t
     return masks

@@ -108,6 +108,11 @@ class PromptEncoder:
         extent = _FEATURE_STRIDE * np.array(image.shape[1::-1], np.float32)
         return *self._tokens((points + 0.5) / extent[None], labels), self._add_mask(image, mask)
 
+    def click_tokens(self, image: Float[Array, "h w c"], point: Float[Array, "2"]) -> Array:
+        """Only the tokens that count, for one click on the object."""
+        not_a_point, _, click = self(image, point[None])[0]
+        return jnp.stack([not_a_point, click])
+
     def _tokens(self, xy: Array, labels: Array) -> tuple[Array, Array]:
         # The model expects one not-a-point token, or two if there is no point. Any more would
         # change its result, so padding is masked out instead of becoming such tokens.
