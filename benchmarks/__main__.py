@@ -2,7 +2,15 @@
 
 import argparse
 import os
+import sys
 
+# glibc gives large blocks back to Linux, so a peer with large temporaries would pay page faults on
+# every call. A tuned deployment keeps them, and so do these settings, which are read at start-up.
+KEEP_PAGES = {
+    "MALLOC_MMAP_THRESHOLD_": "4000000000",
+    "MALLOC_TRIM_THRESHOLD_": "16000000000",
+    "MALLOC_TOP_PAD_": "268435456",
+}
 # Each library reads its own as it loads. ONNX Runtime has none.
 AVX2 = {
     "JAXOPS_CPU_VARIANT": "avx2",
@@ -18,6 +26,8 @@ parser.add_argument("--avx2", action="store_true", help="hold jaxops and its pee
 parser.add_argument("--no-growth", action="store_true", help="leave out the last column")
 parser.add_argument("--rehearse", action="store_true", help="only check that the peers agree")
 given = parser.parse_args()
+if not KEEP_PAGES.keys() <= os.environ.keys():
+    os.execve(sys.executable, sys.orig_argv, KEEP_PAGES | dict(os.environ))
 os.environ.update(AVX2 if given.avx2 else {})
 
 from benchmarks import deformable, naf, ops, sam2, table, tracking, windows  # noqa: E402

@@ -18,11 +18,14 @@ from benchmarks.report import THREADS
 from benchmarks.table import Call, Job
 from jaxops.media._pixels import to_pixels
 from jaxops.models import Prompt, Sam2
+from jaxops.models.sam2._automatic import BATCH, distinct
+from jaxops.models.sam2._grid import GridDecoder
 from tests.models import peer
 from tests.models.scenes import TINY
 
 # transformers does 291 GFLOP: it also projects the padding of windows, and does not fold the neck.
 ENCODER_FLOPS, DECODER_FLOPS = 280e9, 3.6e9
+GRID, CLICK_BATCH = 16, 4  # transformers is fastest with four clicks at once.
 
 
 @cache
@@ -170,10 +173,48 @@ def click_job(scale: int) -> Job:
     )
 
 
+def _all_by_transformers(model: Any, embeddings: Any, grid: int, size: tuple[int, int]) -> Any:
+    """`segment_all` with its default limits, on transformers' decoder."""
+    centres = (torch.arange(grid) + 0.5) * 1024 / grid
+    scores, logits = [], []
+    for clicks in torch.cartesian_prod(centres, centres).flip(1).split(CLICK_BATCH):
+        out = model(image_embeddings=embeddings, input_points=clicks[None, :, None])
+        is_good = out.iou_scores >= 0.8
+        good = out.pred_masks[is_good]
+        is_stable = (good > 1).sum((1, 2)) / (good > -1).sum((1, 2)) >= 0.95
+        scores.append(out.iou_scores[is_good][is_stable])
+        logits.append(good[is_stable])
+    ranked = torch.cat(logits)[torch.cat(scores).argsort(descending=True, stable=True)]
+    kept = ranked[distinct(np.packbits((ranked > 0).flatten(1).numpy(), 1), 0.7)]
+    return torch.nn.functional.interpolate(kept[None], size, mode="bilinear")[0] > 0
+
+
+def grid_job(scale: int) -> Job:
+    """From an encoded photo to all of its masks, with `GRID` clicks along each side."""
+    (sam, model), photo, grid = models(), data.astronaut(), round(GRID * scale**0.5)
+    encoded = sam.encode_image(photo)
+
+    def peers() -> dict[str, Call]:
+        embeddings = model.get_image_embeddings(planar(photos()))
+        run = partial(_all_by_transformers, model, embeddings, grid, photo.shape[:2])
+        return {"transformers": run}
+
+    return Job(
+        lambda sam, features, clicks: GridDecoder.of(sam, features)(clicks, jnp.float32(0.8)),
+        (sam, encoded.features, jnp.zeros((BATCH, 2))),
+        GRID**2 * DECODER_FLOPS,
+        peers,
+        plain=False,
+        whole=lambda: sam.segment_all(encoded, grid=grid).masks,
+        tolerance=2e-2,  # A few pixels of the masks' edges.
+    )
+
+
 WORK = {
     "SAM 2 encoder": encoder_job,
     "SAM 2 encoder, int8, beside f32": partial(int8_job, _f32_peers),
     "SAM 2 encoder, int8, beside int8": partial(int8_job, _int8_peers),
     "SAM 2 encoder, gradients": gradient_job,
+    f"SAM 2, segment_all with {GRID**2} clicks": grid_job,
     "SAM 2, a further click": click_job,
 }

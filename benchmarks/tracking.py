@@ -10,19 +10,24 @@ import torch
 from benchmarks.sam2 import DECODER_FLOPS, ENCODER_FLOPS, models, photos
 from benchmarks.table import Call, Job
 from jaxops.media._pixels import to_pixels
-from jaxops.models import Sam2
+from jaxops.models import Prompt, Sam2
 from tests.models import clips, scenes, video_peer
 
-CUP = clips.PHOTO_PROMPTS["cup"]
+# What an object is does not change its time.
+PROMPTS = clips.PHOTO_PROMPTS | {
+    "rocket": Prompt(box=(300, 120, 345, 136)),
+    "wall": Prompt(box=(215, 137, 415, 427)),
+}
 FULL = 16  # The first frame that has all its memories and pointers.
-MEMORY_FLOPS = 430e9  # To read and to write the memory of one object.
+MEMORY_FLOPS = 430e9  # To read and to write the memory of one object, done the direct way.
 
 
-def _transformers(frames: list) -> dict[str, Call]:
+def _transformers(frames: list, prompts: dict[str, Prompt]) -> dict[str, Call]:
     """Its bank is filled with copies of one frame's memory."""
     model = video_peer.load(scenes.TINY)
     session = video_peer.session_of(model, frames[:1])
-    video_peer.add_prompt(model, session, "cup", 0, CUP)
+    for name, prompt in prompts.items():
+        video_peer.add_prompt(model, session, name, 0, prompt)
     model(session, frame_idx=0)
     indices = itertools.chain([1], itertools.count(FULL))
 
@@ -42,23 +47,26 @@ def _pure_step(sam: Sam2, state: Any, pixels: Any) -> Any:
     return sam.track(state, sam.encode(pixels), FULL)
 
 
-def frame_job(scale: int) -> Job:
+def frame_job(objects: int, scale: int) -> Job:
     """It grows by frames. Seven fill the bank's maps, which are nearly all of its tokens."""
-    sam = models()[0]
+    sam, prompts = models()[0], dict([*PROMPTS.items()][:objects])
     frames, tracker = list(itertools.islice(clips.photo_clip(), 2)), sam.tracker()
-    tracker.step(frames[0], {"cup": CUP})
+    tracker.step(frames[0], prompts)
     for _ in range(6):
         tracker.step(frames[1])
     return Job(
         _pure_step,
         (sam, sam.track_state(), photos()[0]),
-        ENCODER_FLOPS + MEMORY_FLOPS + DECODER_FLOPS,
-        partial(_transformers, frames),
+        ENCODER_FLOPS + objects * (MEMORY_FLOPS + DECODER_FLOPS),
+        partial(_transformers, frames, prompts),
         plain=False,
         whole=lambda: [[*tracker.step(frames[1]).values()] for _ in range(scale)],
-        view=lambda _, masks: np.asarray(masks)[0, 0],
+        view=lambda _, masks: np.asarray(masks).squeeze(),
         tolerance=0.2,  # The banks differ, and so do a few pixels of the mask's edge.
     )
 
 
-WORK = {"SAM 2, a video frame": frame_job}
+WORK = {
+    "SAM 2, a video frame with four objects": partial(frame_job, 4),
+    "SAM 2, a video frame with one object": partial(frame_job, 1),
+}
