@@ -21,7 +21,7 @@ Rotation: TypeAlias = Callable[[Array], Array]
 Window: TypeAlias = int | Literal["map"] | None
 
 
-def _split(x: Array, *parts: int) -> Array:
+def split_channels(x: Array, *parts: int) -> Array:
     """Cuts the last axis into `parts`, and what is left of it."""
     for count in parts:
         x = x.reshape(*x.shape[:-1], count, x.shape[-1] // count)
@@ -115,7 +115,7 @@ class MultiHeadAttention:
             q = q if norm is None else norm(q)
             k = q if k is None else k
             projected = self.query(q), self.key(k), self.value(k if v is None else v)
-            qkv = [_split(x, self.heads) for x in projected]
+            qkv = [split_channels(x, self.heads) for x in projected]
             return self.output(_attend(qkv, rotate, self.dropout, key, masks), residual=residual)
 
 
@@ -190,7 +190,7 @@ class SelfAttention:
         if self.window is not None and not is_plain:
             raise ValueError("SelfAttention: a `window` takes no masks, `rotate` or dropout.")
         with scope(implementation):
-            packed = _split(self.qkv(x, norm=norm), 3, self.heads)
+            packed = split_channels(self.qkv(x, norm=norm), 3, self.heads)
             if self.window is not None:
                 mixed = lax.collapse(self._in_windows(packed), -2)
             elif is_plain and x.shape[-2]:
@@ -209,7 +209,7 @@ class SelfAttention:
         return ops.window_attention(
             packed,
             window,
-            pad=None if bias is None else _split(bias, 3, self.heads),
+            pad=None if bias is None else split_channels(bias, 3, self.heads),
             pool_queries=self.pools,
             int8=self.qkv.int8 and is_whole,  # Small windows have too few scores to gain.
         )

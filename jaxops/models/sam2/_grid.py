@@ -21,10 +21,7 @@ from jaxops.models.sam2._decoder import Attention, MaskDecoder, skips_of
 from jaxops.models.sam2._network import Network
 from jaxops.models.sam2._prompt_encoder import PromptEncoder
 from jaxops.models.sam2._types import Sam2Features
-
-
-def _by_head(x: Array, heads: int) -> Array:
-    return x.reshape(*x.shape[:-1], heads, -1)
+from jaxops.nn._attention import split_channels
 
 
 @pytree
@@ -37,7 +34,7 @@ class KnownKeys:
 
     def __call__(self, q: Array, k: Array, v: Array, residual: Array, key_valid: None) -> Array:
         attend = self.attend
-        mixed = ops.attention(_by_head(attend.query(q), attend.heads), self.keys, self.values)
+        mixed = ops.attention(split_channels(attend.query(q), attend.heads), self.keys, self.values)
         return attend.output(lax.collapse(mixed, 1), residual=residual)
 
 
@@ -52,11 +49,13 @@ class FewQueries:
 
     def __call__(self, q: Array, k: Array, v: Array, residual: Array, key_valid: None) -> Array:
         attend, heads = self.attend, self.attend.heads
-        q = _by_head(attend.query(q), heads)
-        wide = jnp.einsum("thd,chd->thc", q, _by_head(attend.key.weight, heads).astype(q.dtype))
+        q = split_channels(attend.query(q), heads)
+        wide = jnp.einsum(
+            "thd,chd->thc", q, split_channels(attend.key.weight, heads).astype(q.dtype)
+        )
         queries, scale = lax.collapse(wide, 0, 2)[:, None], q.shape[-1] ** -0.5
         mixed = ops.attention(queries, k[:, None], v[:, None], scale=scale).reshape(wide.shape)
-        to_values = _by_head(attend.value.weight, heads).astype(q.dtype)
+        to_values = split_channels(attend.value.weight, heads).astype(q.dtype)
         values = lax.collapse(jnp.einsum("thc,chd->thd", mixed, to_values), 1)
         return attend.output(added(values, attend.value.bias), residual=residual)
 
@@ -84,13 +83,15 @@ class FewKeys:
 
     def __call__(self, q: Array, k: Array, v: Array, residual: Array, key_valid: Array) -> Array:
         attend, heads = self.attend, self.attend.heads
-        k, v = (_by_head(x, heads).astype("f4") for x in (attend.key(k), attend.value(v)))
+        k, v = (split_channels(x, heads).astype("f4") for x in (attend.key(k), attend.value(v)))
         k *= k.shape[-1] ** -0.5
         weight, bias = (
-            lax.collapse(jnp.einsum("...hd,thd->...ht", _by_head(x, heads).astype("f4"), k), -2)
+            lax.collapse(
+                jnp.einsum("...hd,thd->...ht", split_channels(x, heads).astype("f4"), k), -2
+            )
             for x in attend.query
         )
-        weights = lax.collapse(ops.softmax(_by_head(ops.linear(q, weight, bias), heads)), 1)
+        weights = lax.collapse(ops.softmax(split_channels(ops.linear(q, weight, bias), heads)), 1)
         outputs = attend.output.weight.reshape(*v.shape[1:], -1).astype("f4")
         mixing = lax.collapse(jnp.einsum("thd,hdc->htc", v, outputs), 0, 2)
         return ops.linear(weights, mixing, attend.output.bias, residual=residual)
@@ -135,15 +136,13 @@ class GridDecoder:
         decoder = sam.mask_decoder
         image = sam.prompt_encoder(added(features.coarse, sam.no_memory))[2]
         flat, positions = lax.collapse(image, 0, 2), decoder.positions(image)
-        first, second = decoder.layers
+        located, (first, second) = flat + positions, decoder.layers
         reads, writes = first.tokens_to_image.attend, first.image_to_tokens.attend
-        known = (_by_head(x, reads.heads) for x in (reads.key(flat + positions), reads.value(flat)))
+        known = (split_channels(x, reads.heads) for x in (reads.key(located), reads.value(flat)))
         first = replace(
             first,
             tokens_to_image=_with(first.tokens_to_image, KnownKeys, *known),
-            image_to_tokens=_with(
-                first.image_to_tokens, KnownQueries, writes.query(flat + positions)
-            ),
+            image_to_tokens=_with(first.image_to_tokens, KnownQueries, writes.query(located)),
         )
         second = replace(
             second,

@@ -61,9 +61,10 @@ class MemoryLayer:
             nn.Mlp.init(keys[2], s.width, s.memory_mlp, activation="relu"),
         )
 
-    def __call__(self, x: Array, bank: Bank, maps: int, rows: Array, columns: Array) -> Array:
-        """`rows` and `columns` are the angles of the rotary embedding."""
-        tables = axial_tables(rows, columns)
+    def __call__(
+        self, x: Array, bank: Bank, maps: int, angles: list[Array], tables: list[Array]
+    ) -> Array:
+        """The rotary embedding comes as `angles` by row and by column, and as their `tables`."""
 
         def rotate(head: Array) -> Array:
             return ops.rope(head[:, 0], *tables)[:, None]
@@ -77,8 +78,8 @@ class MemoryLayer:
             bank.values,
             across.key.weight,
             across.key.bias,
-            row_angles=rows,
-            column_angles=columns,
+            row_angles=angles[0],
+            column_angles=angles[1],
             maps=maps,
             key_valid=bank.valid,
         )
@@ -100,8 +101,10 @@ class MemoryAttention:
         x = added(
             image.reshape(-1, c), _POSITION_WEIGHT * nn.sine_positions((h, w), c).reshape(-1, c)
         )
+        angles = [_angles(h, c), _angles(w, c)]
+        tables = axial_tables(*angles)
         for layer in self.layers:
-            x = layer(x, bank, maps, _angles(h, c), _angles(w, c))
+            x = layer(x, bank, maps, angles, tables)
         return self.norm(x).reshape(image.shape)
 
 
