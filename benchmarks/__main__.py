@@ -23,7 +23,7 @@ AVX2 = {
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
 parser.add_argument("words", nargs="*", metavar="WORD", help="only the rows whose label holds one")
 parser.add_argument("--avx2", action="store_true", help="hold jaxops and its peers to AVX2")
-parser.add_argument("--no-growth", action="store_true", help="leave out the last column")
+parser.add_argument("--growth", action="store_true", help="also time ten times the work")
 parser.add_argument("--rehearse", action="store_true", help="only check that the peers agree")
 given = parser.parse_args()
 if not KEEP_PAGES.keys() <= os.environ.keys():
@@ -43,4 +43,4 @@ if not work:
 if given.rehearse:
     table.rehearse(work)
 else:
-    table.print_table(work, with_growth=not given.no_growth)
+    table.print_table(work, with_growth=given.growth)

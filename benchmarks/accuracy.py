@@ -1,7 +1,6 @@
-"""What the faster settings cost: `python -m benchmarks.accuracy [int8] [backbones] [sizes]`."""
+"""What the faster settings cost: `python -m benchmarks.accuracy [int8] [backbones] [tracking]`."""
 
 import sys
-import time
 from functools import partial
 
 import numpy as np
@@ -9,7 +8,7 @@ from skimage import color, data
 
 from benchmarks import sam2
 from benchmarks.report import describe_machine, print_header, print_row
-from benchmarks.tracking import FULL
+from jaxops import nn
 from jaxops._core.accuracy import relative_error
 from jaxops._core.timing import race
 from jaxops.media._pixels import to_pixels
@@ -72,31 +71,31 @@ def backbones() -> None:
     names = {Dinov2: "facebook/dinov2-small", Swin: "microsoft/swin-tiny-patch4-window7-224"}
     print_header("Model", "Error of features", "The time in f32 over that in int8")
     for kind, name in names.items():
-        runs = {
-            flag: partial(kind.from_pretrained(name, int8=flag), pixels) for flag in (False, True)
-        }
+        loaded = {flag: kind.from_pretrained(name, int8=flag) for flag in (False, True)}
+        runs = {flag: partial(nn.pack_int8(model), pixels) for flag, model in loaded.items()}
         error, times = relative_error(runs[True]().features, runs[False]().features), race(runs, 7)
         print_row(name, f"{error:.3f}", f"{times[False] / times[True]:.2f}")
 
 
-def sizes() -> None:
-    sam, full = Sam2.from_pretrained(scenes.TINY), []
-    print_header("Size", "s a frame", "Median IoU", "Least IoU", "Other verdicts")
-    for size in (1024, 512):
-        tracker, masks, times = sam.tracker(size=size), [], []
-        for index, frame in enumerate(clips.photo_clip()):
-            start = time.perf_counter()
-            masks += tracker.step(frame, None if index else clips.PHOTO_PROMPTS).values()
-            times.append(time.perf_counter() - start)
-        pairs = list(zip(masks, full := full or masks, strict=True))
-        overlaps = [scenes.iou(a, b) for a, b in pairs if a.any() and b.any()]
-        figures = np.median(times[FULL:]), np.median(overlaps), min(overlaps)
-        differing = sum(a.any() != b.any() for a, b in pairs)
-        print_row(size, *(f"{x:.3f}" for x in figures), f"{differing} of {len(pairs)}")
+def tracking() -> None:
+    """Both objects of the test clip, beside their masks with the default settings."""
+    settings = {"f32": (False, 1024), "int8": (True, 1024), "size 512": (False, 512)}
+    exact: list[dict] = []
+    print_header("Tracking", "Object", "Median IoU", "Least IoU", "Other verdicts")
+    for label, (int8, size) in settings.items():
+        tracker = Sam2.from_pretrained(scenes.TINY, int8=int8).tracker(size=size)
+        frames = enumerate(clips.photo_clip())
+        found = [tracker.step(frame, None if i else clips.PHOTO_PROMPTS) for i, frame in frames]
+        for name in clips.PHOTO_PROMPTS if exact else ():
+            pairs = [(a[name], b[name]) for a, b in zip(found, exact, strict=True)]
+            overlaps = [scenes.iou(a, b) for a, b in pairs if a.any() and b.any()]
+            differing = f"{sum(a.any() != b.any() for a, b in pairs)} of {len(pairs)}"
+            print_row(label, name, f"{np.median(overlaps):.3f}", f"{min(overlaps):.3f}", differing)
+        exact = exact or found
 
 
 if __name__ == "__main__":
     describe_machine("onnxruntime")
-    for part in sys.argv[1:] or ("int8", "backbones", "sizes"):
-        {"int8": int8, "backbones": backbones, "sizes": sizes}[part]()
+    for part in sys.argv[1:] or ("int8", "backbones", "tracking"):
+        {"int8": int8, "backbones": backbones, "tracking": tracking}[part]()
         print()

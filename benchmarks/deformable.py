@@ -7,7 +7,14 @@ import jax
 import numpy as np
 import torch
 
-from benchmarks.table import Job, normal, tensors, with_gradients, with_torch_gradients
+from benchmarks.table import (
+    Job,
+    normal,
+    tensors,
+    with_compiled,
+    with_gradients,
+    with_torch_gradients,
+)
 from jaxops import nn, ops
 from jaxops.checkpoint import _tensors
 from jaxops.models._deformable import attention_table
@@ -68,7 +75,7 @@ def module_job(queries: int, scale: int) -> Job:
         query, source, points = tensors(arrays)
         levels = {"spatial_shapes": SHAPES, "spatial_shapes_list": LEVELS}
         given = {"encoder_hidden_states": source, "reference_points": points, **levels}
-        return {"transformers": lambda: module(query, **given)[0]}
+        return with_compiled("transformers", module, lambda each: lambda: each(query, **given)[0])
 
     samples = HEADS * len(LEVELS) * POINTS
     flops = 2 * (PIXELS * c * c + queries * (c * (c + 3 * samples) + 4 * WIDTH * samples))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from benchmarks.table import Job, normal, tensors, with_gradients
+from benchmarks.table import Job, normal, tensors, with_compiled, with_gradients
 from jaxops import ops
 from jaxops.models import Naf
 from tests.models.naf_peer import random_model
@@ -83,7 +83,7 @@ def model_job(scale):
         Naf.sample,
         (naf, *arrays),
         2 * 512**2 * 4 * 10 * 128**2,
-        lambda: {"PyTorch": partial(peer.sample, *tensors(arrays), size)},
+        lambda: with_compiled("PyTorch", peer.sample, lambda f: partial(f, *tensors(arrays), size)),
         plain=False,
         other_size=0.1,
     )

@@ -15,7 +15,8 @@ from skimage import data
 
 from benchmarks.memory import encoder_gradient
 from benchmarks.report import THREADS
-from benchmarks.table import Call, Job
+from benchmarks.table import Call, Job, in_bf16, with_compiled
+from jaxops import nn
 from jaxops.media._pixels import to_pixels
 from jaxops.models import Prompt, Sam2
 from jaxops.models.sam2._automatic import BATCH, distinct
@@ -95,7 +96,7 @@ def on_openvino(file: Path) -> Callable[[np.ndarray], Any]:
 def _f32_peers() -> dict[str, Call]:
     pixels = planar(photos())
     return {
-        "PyTorch": partial(Encoder(models()[1]), pixels),
+        **with_compiled("PyTorch", Encoder(models()[1]), lambda each: partial(each, pixels)),
         "ONNX Runtime": partial(on_onnx_runtime(onnx_file()), pixels.numpy()),
         "OpenVINO": partial(on_openvino(onnx_file()), pixels.numpy()),
     }
@@ -106,7 +107,7 @@ def encoder_job(scale: int) -> Job:
 
 
 def int8_job(peers: Callable[[], dict[str, Call]], scale: int) -> Job:
-    arguments = Sam2.from_pretrained(TINY, int8=True), photos(scale)
+    arguments = nn.pack_int8(Sam2.from_pretrained(TINY, int8=True)), photos(scale)
     # accuracy.py measures what the rounding costs.
     return Job(Sam2.encode, arguments, ENCODER_FLOPS, peers, plain=False, tolerance=0.5)
 
@@ -214,6 +215,7 @@ WORK = {
     "SAM 2 encoder": encoder_job,
     "SAM 2 encoder, int8, beside f32": partial(int8_job, _f32_peers),
     "SAM 2 encoder, int8, beside int8": partial(int8_job, _int8_peers),
+    **in_bf16("SAM 2 encoder", encoder_job),
     "SAM 2 encoder, gradients": gradient_job,
     f"SAM 2, segment_all with {GRID**2} clicks": grid_job,
     "SAM 2, a further click": click_job,

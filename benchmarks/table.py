@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import jax
@@ -77,6 +78,40 @@ def with_torch_gradients(function: Callable, *arguments: Any) -> Call:
         return torch.autograd.grad(out, leaves, out.detach())
 
     return run
+
+
+def with_compiled(name: str, function: Callable, bind: Callable[[Callable], Call]) -> dict:
+    """A peer in PyTorch, eager and compiled. `bind` gives either one its arguments."""
+    torch.compiler.reset()  # Or later rows would pass the limit on recompiling one function.
+    compiled = torch.compile(function, dynamic=False, options={"freezing": True})
+    return {name: bind(function), "`torch.compile`": bind(compiled)}
+
+
+def in_bf16(label: str, make: Callable[[Any], Job]) -> Work:
+    """Two rows for a job whose second argument becomes bf16, if the processor has bf16 products.
+
+    One is beside the job as it was, and the other beside its PyTorch peer under autocast.
+    """
+
+    def narrowed(beside: str, scale: Any) -> Job:
+        job = make(scale)
+
+        def peers() -> dict[str, Call]:
+            if beside == "f32":
+                return {"jaxops in f32": partial(jax.jit(job.function), *job.arguments)}
+            run = torch.autocast("cpu", torch.bfloat16)(job.peers()["PyTorch"])
+            return with_compiled("PyTorch", run, lambda each: lambda: widened(each()))
+
+        def widened(results: Any) -> Any:  # NumPy does not take PyTorch's bf16.
+            return jax.tree.map(torch.Tensor.float, results)
+
+        first, pixels, *rest = job.arguments
+        arguments = first, pixels.astype(jnp.bfloat16), *rest
+        return Job(job.function, arguments, job.flops, peers, plain=False, tolerance=0.1)
+
+    flags = Path("/proc/cpuinfo").read_text().split()
+    rivals = ("f32", "bf16") if {"avx512_bf16", "bf16"} & {*flags} else ()
+    return {f"{label}, bf16, beside {beside}": partial(narrowed, beside) for beside in rivals}
 
 
 def _compile(function: Callable, arguments: tuple, choice: Any = None) -> Any:
@@ -169,12 +204,13 @@ def _measure(make: Callable[[Any], Job], with_growth: bool) -> tuple[list[str], 
         ", ".join(f"{name} {_figure(1e3 * pair[1])}" for name, pair in pairs.items()),
         f"{best / own:.2f}",
     ]
-    growth = f"{_growth(make, job, ours):.1f}" if with_growth else ""
-    return speed, (job.flops / own, moved / own), [memory, f"{compile_time:.2f}", growth]
+    growth = [f"{_growth(make, job, ours):.1f}"] if with_growth else []
+    return speed, (job.flops / own, moved / own), [memory, f"{compile_time:.2f}", *growth]
 
 
 def rehearse(work: Work) -> None:
     """Runs each row and its peers once, and checks that they agree."""
+    torch.compiler.set_stance("force_eager")  # Compiling would take minutes.
     torch.set_grad_enabled(False)
     for label, make in work.items():
         job = make(1)
@@ -186,7 +222,7 @@ def print_table(work: Work, with_growth: bool) -> None:
     torch.set_num_threads(THREADS)
     torch.set_grad_enabled(False)
     describe_machine("torch", "transformers", "onnxruntime", "openvino")
-    names = "ms", "Peers, ms", "Ratio", "Share", "Temporaries, MB", "Compile, s", "Growth"
+    names = "ms", "Peers, ms", "Ratio", "Share", "Temporaries, MB", "Compile, s"
     rates: Rates = (0.0, 0.0)
     rows, due = {}, 0.0
     try:
@@ -196,7 +232,7 @@ def print_table(work: Work, with_growth: bool) -> None:
                 due = time.monotonic() + 45
             rows[label] = _measure(make, with_growth)
     finally:
-        print_header("Work", *names)
+        print_header("Work", *names, *["Growth"] * with_growth)
         for label, (speed, reached, costs) in rows.items():
             share, bound = max((reached[0] / rates[0], "GEMM"), (reached[1] / rates[1], "copy"))
             print_row(label, *speed, f"{share:.0%} {bound}", *costs)

@@ -47,9 +47,10 @@ def _pure_step(sam: Sam2, state: Any, pixels: Any) -> Any:
     return sam.track(state, sam.encode(pixels), FULL)
 
 
-def frame_job(objects: int, scale: int) -> Job:
+def frame_job(objects: int, int8: bool, scale: int) -> Job:
     """It grows by frames. Seven fill the bank's maps, which are nearly all of its tokens."""
-    sam, prompts = models()[0], dict([*PROMPTS.items()][:objects])
+    sam = Sam2.from_pretrained(scenes.TINY, int8=True) if int8 else models()[0]
+    prompts = dict([*PROMPTS.items()][:objects])
     frames, tracker = list(itertools.islice(clips.photo_clip(), 2)), sam.tracker()
     tracker.step(frames[0], prompts)
     for _ in range(6):
@@ -67,6 +68,7 @@ def frame_job(objects: int, scale: int) -> Job:
 
 
 WORK = {
-    "SAM 2, a video frame with four objects": partial(frame_job, 4),
-    "SAM 2, a video frame with one object": partial(frame_job, 1),
+    "SAM 2, a video frame with four objects": partial(frame_job, 4, False),
+    "SAM 2, a video frame in int8, beside f32": partial(frame_job, 1, True),
+    "SAM 2, a video frame with one object": partial(frame_job, 1, False),
 }

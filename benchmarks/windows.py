@@ -8,13 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from benchmarks.table import Job, normal, tensors, with_gradients, with_torch_gradients
-from jaxops.models import WindowUNet
+from benchmarks.table import (
+    Job,
+    normal,
+    tensors,
+    with_compiled,
+    with_gradients,
+    with_torch_gradients,
+)
+from jaxops.models import Swin, WindowUNet
 from jaxops.nn import WindowBlock
 
 BLOCKS = [(256, 256, 96, 8), (272, 480, 64, 8), (540, 960, 32, 4)]
 UNETS = {"l2": ((384, 640, 16), "float16"), "fp8": ((736, 1280, 32), "float8_e4m3fn")}
 HEAD_WIDTH, MEMBERS = 32, 8
+SWIN_TINY, SWIN_TINY_FLOPS = "microsoft/swin-tiny-patch4-window7-224", 9e9
 LAYERS = ("qkv", "projection", "up", "down")
 
 
@@ -103,13 +111,12 @@ def block_job(h, w, c, n, shift, gradients, scale):
             table = table[rows].permute(2, 0, 1)[None].contiguous()
             return table if added is None else table + added
 
-        if gradients:
-            return {"PyTorch": with_torch_gradients(partial(torch_block, terms), *arguments)}
-        fixed = terms(arguments[0].table)
-        return {"PyTorch": partial(torch_block, lambda _: fixed, *arguments)}
+        fixed, bind = terms(arguments[0].table), with_torch_gradients if gradients else partial
+        run = partial(torch_block, terms if gradients else lambda _: fixed)
+        return with_compiled("PyTorch", run, lambda each: bind(each, *arguments))
 
     def view(name, result):
-        if name != "PyTorch" or not gradients:
+        if "torch" not in name.lower() or not gradients:
             return result
         return transposed(jax.tree.structure(block).unflatten(result[:-1])), result[-1]
 
@@ -121,6 +128,20 @@ def block_job(h, w, c, n, shift, gradients, scale):
     return Job(
         ours, (block, x, jax.device_put(mask)), flops, peers, plain, view=view, tolerance=1e-3
     )
+
+
+def model_job(scale):
+    from transformers import SwinForImageClassification
+
+    pixels = normal(8 * scale, 224, 224, 3)
+
+    def peers():
+        model = SwinForImageClassification.from_pretrained(SWIN_TINY).eval()
+        planar = tensors(pixels).permute(0, 3, 1, 2)
+        return with_compiled("PyTorch", model, lambda each: lambda: each(planar).logits)
+
+    arguments = Swin.from_pretrained(SWIN_TINY), pixels
+    return Job(lambda swin, x: swin(x).logits, arguments, 8 * SWIN_TINY_FLOPS, peers)
 
 
 def ensemble_job(gradients, scale):
@@ -163,7 +184,8 @@ def unet_job(name, scale):
     )
 
 
-WORK = {
+WORK = {"Swin-T, eight pictures of 224": model_job}
+WORK |= {
     f"swin {h}x{w}x{c}, window {n}{', shifted' * bool(shift)}{', gradients' * gradients}": partial(
         block_job, h, w, c, n, shift, gradients
     )
@@ -171,6 +193,7 @@ WORK = {
     for gradients in ((False, True) if c == 64 else (False,))
     for shift in (0, n // 2)
 }
+WORK |= in_bf16("swin 256x256x96, window 8", partial(block_job, *BLOCKS[0], 0, False))
 WORK["swin 64x120x64, 8 sets of weights"] = partial(ensemble_job, False)
 WORK["swin 64x120x64, 8 sets, gradients"] = partial(ensemble_job, True)
 WORK |= {

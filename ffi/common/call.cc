@@ -17,7 +17,7 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-enum class Role { kInput, kMask, kIntegers, kOutput, kIntegerOutput, kSum };
+enum class Role { kInput, kMask, kCodes, kIntegers, kOutput, kIntegerOutput, kSum };
 
 struct Buffer {
   std::string name;
@@ -85,6 +85,10 @@ DType dtype_of(const Buffer& buffer, Role role, bool allows_fp8) {
   if (role == Role::kMask) {
     if (type != ffi::DataType::PRED) fail("`" + buffer.name + "` must be bool");
     return DType::kBool;
+  }
+  if (role == Role::kCodes) {
+    if (type != ffi::DataType::S8) fail("`" + buffer.name + "` must be int8");
+    return DType::kS8;
   }
   if (role == Role::kIntegers || role == Role::kIntegerOutput) {
     if (type != ffi::DataType::S32) fail("`" + buffer.name + "` must be int32");
@@ -231,6 +235,9 @@ Tensor Call::input(const char* name, const char* axes) {
 }
 Tensor Call::optional_input(const char* name, const char* axes) {
   return state_->claim(name, axes, Role::kInput, false);
+}
+Tensor Call::codes(const char* name, const char* axes) {
+  return state_->claim(name, axes, Role::kCodes, true);
 }
 Tensor Call::optional_mask(const char* name, const char* axes) {
   return state_->claim(name, axes, Role::kMask, false);

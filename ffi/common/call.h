@@ -40,6 +40,7 @@ class Call {
 
   Tensor input(const char* name, const char* axes);
   Tensor optional_input(const char* name, const char* axes);
+  Tensor codes(const char* name, const char* axes);  // An int8 input.
   Tensor optional_mask(const char* name, const char* axes);
   Tensor optional_integers(const char* name, const char* axes);
   Tensor output(const char* name, const char* axes);

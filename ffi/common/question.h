@@ -57,6 +57,7 @@ class Question {
     if (name == "float16") return XLA_FFI_DataType_F16;
     if (name == "bfloat16") return XLA_FFI_DataType_BF16;
     if (name == "float8_e4m3fn") return XLA_FFI_DataType_F8E4M3FN;
+    if (name == "int8") return XLA_FFI_DataType_S8;
     if (name == "int32") return XLA_FFI_DataType_S32;
     return name == "bool" ? XLA_FFI_DataType_PRED : XLA_FFI_DataType_INVALID;
   }

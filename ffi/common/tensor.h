@@ -24,7 +24,7 @@ namespace jaxops {
 
 using Index = int64_t;
 
-enum class DType { kF32, kS32, kF16, kBF16, kE4M3, kBool };  // Widest first.
+enum class DType { kF32, kS32, kF16, kBF16, kE4M3, kS8, kBool };  // Widest first.
 
 JAXOPS_INLINE Index min(Index a, Index b) { return a < b ? a : b; }
 JAXOPS_INLINE Index max(Index a, Index b) { return a > b ? a : b; }

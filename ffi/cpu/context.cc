@@ -10,6 +10,7 @@
 #include <atomic>
 #include <cfenv>
 #include <condition_variable>
+#include <cstdio>
 #include <cstring>
 #include <exception>
 #include <memory>
@@ -56,22 +57,36 @@ void prefer_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] Index bytes
 #endif
 }
 
-ByteDots byte_dots() {
-  static const ByteDots dots = [] {
-    ByteDots found{};
+DotInstructions dot_instructions() {
+  static const DotInstructions dots = [] {
+    DotInstructions found{};
 #if defined(__x86_64__)
     unsigned a, b, c, d;
     if (!__get_cpuid_count(7, 0, &a, &b, &c, &d)) return found;
     found.avx512_vnni = c & 1u << 11;
-    found.avx_vnni = a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && a & 1u << 4;
-#elif defined(__ARM_FEATURE_DOTPROD)
-    found.arm = true;
+    // Intel's cores with AMX take at least as long over one `vdpbf16ps` as over two multiply-adds.
+    const bool has_amx = d & 1u << 22;
+    if (a < 1 || !__get_cpuid_count(7, 1, &a, &b, &c, &d)) return found;
+    found.avx_vnni = a & 1u << 4;
+    found.bf16 = a & 1u << 5 && !has_amx;
 #elif defined(__aarch64__) && defined(__linux__)
-    found.arm = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+    found.arm_bytes = getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+    found.bf16 = getauxval(AT_HWCAP2) & 1u << 14;  // HWCAP2_BF16, which older headers lack.
+#elif defined(__ARM_FEATURE_DOTPROD)
+    found.arm_bytes = true;
 #endif
     return found;
   }();
   return dots;
+}
+
+bool is_confirmed(const char* kind, const void* got, const void* want, Index bytes) {
+  if (std::memcmp(got, want, bytes) == 0) return true;
+  std::fprintf(stderr,
+               "jaxops: this processor's %s dot products failed their self-test, so slower "
+               "instructions are used. Please report this, with the output of `jaxops info`.\n",
+               kind);
+  return false;
 }
 
 Scratch::~Scratch() {

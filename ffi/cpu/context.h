@@ -13,11 +13,15 @@ namespace jaxops {
 // faulting them in 4 KiB at a time can take longer than the kernel that fills them.
 void prefer_huge_pages(void* data, Index bytes);
 
-// Which instructions this processor has that add four products of bytes to each lane.
-struct ByteDots {
-  bool avx512_vnni, avx_vnni, arm;
+// Which instructions this processor has that add several products to each lane: four of bytes, or
+// two of bf16.
+struct DotInstructions {
+  bool avx512_vnni, avx_vnni, arm_bytes, bf16;
 };
-ByteDots byte_dots();
+DotInstructions dot_instructions();
+
+// Whether the instructions of that `kind` gave what portable code does. If not, it warns.
+bool is_confirmed(const char* kind, const void* got, const void* want, Index bytes);
 
 // Hands out uninitialised, cache-line aligned blocks, which stay valid until `rewind`.
 class Scratch {

@@ -1,5 +1,6 @@
 #include "ffi/cpu/gemm.h"
 
+#include "ffi/cpu/bf16.h"
 #include "ffi/cpu/micro_kernel.h"
 
 namespace jaxops::JAXOPS_VARIANT {
@@ -46,6 +47,10 @@ JAXOPS_INLINE void multiply_tile(Left a, const float* b, Index b_stride, Index r
 // How far apart a block's panels lie. The odd row keeps them out of each other's cache sets.
 Index panel_rows(Index depth) { return padded(depth) + 1; }
 
+// A packed block, and after it the room for the same in pairs of bf16.
+Index packed_floats() { return kBlockFloats + block_columns(0); }
+constexpr Index kPairedFloats = kBlockFloats / 2 + 16 * kBlockDepth;
+
 Upcoming first_block(Right b, Index columns, Index depth) {
   const Index width = min(columns, block_columns(depth)), terms = min(depth, kBlockDepth);
   return {b.data, b.stride, b.transposed ? width : terms, b.transposed ? terms : width};
@@ -55,6 +60,10 @@ Upcoming first_block(Right b, Index columns, Index depth) {
 
 void multiply_tiles(Left a, Tile b, Index rows, Index columns, Index depth, Tile out,
                     bool accumulate, Upcoming& upcoming) {
+  if (a.rounding == Rounding::kBF16 && rows > 0) {
+    upcoming.fetch(ceil_div(rows, kTileRows) * ceil_div(columns, kTileColumns));
+    return multiply_in_bf16(form_of(a), product_of(a, b, rows, depth, out, accumulate), columns);
+  }
   // A last strip of a row or two would wait on its own multiply-adds, so the last two share.
   const Index last =
       rows > kTileRows && rows % kTileRows ? rows / kTileRows * kTileRows - kTileRows : rows;
@@ -69,7 +78,7 @@ void multiply_tiles(Left a, Tile b, Index rows, Index columns, Index depth, Tile
 }
 
 Gemm::Gemm(Scratch& scratch)
-    : block_(scratch.take(kBlockFloats + block_columns(0))),
+    : block_(scratch.take(packed_floats() + kPairedFloats)),
       spare_(scratch.take(kLanes * kBlockDepth)) {}
 
 void Gemm::pack(Right b, Index columns, Index depth) {
@@ -94,6 +103,15 @@ void Gemm::pack(Right b, Index columns, Index depth) {
       store(to + whole * spacing + j - whole, load(row + j));
     }
   }
+}
+
+Tile Gemm::pair_block(Index columns, Index depth) const {
+  const Tile pairs{block_ + packed_floats(), tile_stride(columns)};
+  for (Index j = 0; j < columns; j += kTileColumns) {
+    pair_rows({block_ + j * panel_rows(depth), kTileColumns}, depth, min(kTileColumns, columns - j),
+              pairs.from(0, j));
+  }
+  return pairs;
 }
 
 void Gemm::expect(Right b, Index columns, Index depth) {
@@ -133,7 +151,7 @@ void Gemm::run_unpacked(Left a, Right b, Index rows, Index columns, Index depth,
 void Gemm::run(Left a, Right b, Index rows, Index columns, Index depth, Tile out, bool accumulate,
                Epilogue epilogue) {
   if (rows <= kUnpackedRows && columns <= kUnpackedColumns && !b.transposed &&
-      is_padded_row(b.data, columns) && depth > 0) {
+      is_padded_row(b.data, columns) && depth > 0 && a.rounding == Rounding::kNone) {
     run_unpacked(a, b, rows, columns, depth, out, accumulate);
     epilogue({0, rows, 0, columns, out});
   } else {
@@ -145,33 +163,41 @@ void Gemm::run(Left a, Right b, Index rows, Index columns, Index depth, Tile out
 
 void Gemm::run_packed(Left a, Right b, Index rows, Index columns, Index depth, Tile out,
                       bool accumulate, Epilogue epilogue) {
-  const Index block_width = block_columns(depth);
+  const bool in_bf16 = a.rounding == Rounding::kBF16;
+  const Index block_width = block_columns(depth), height = in_bf16 ? kPairedRows : kTileRows;
   for (Index first = 0; first < columns; first += block_width) {
     const Index width = min(block_width, columns - first), after = first + width;
-    const Index panels = ceil_div(width, kTileColumns), strip_pace = ceil_div(kTileRows, panels);
+    const Index panels = ceil_div(width, kTileColumns), strip_pace = ceil_div(height, panels);
     // An empty sum still takes one pass, which writes its zeros.
     for (Index k = 0; k < max(depth, 1); k += kBlockDepth) {
       const Index terms = min(kBlockDepth, depth - k), left = depth - k - terms;
+      const bool adds = accumulate || k > 0;
       pack(b.from(k, first), width, terms);
+      const Tile pairs = in_bf16 ? pair_block(width, terms) : Tile{};
 
       Upcoming next = expected_;
       if (after < columns) next = first_block(b.from(0, after), columns - after, depth);
       if (left > 0) next = first_block(b.from(k + terms, first), width, left);
-      const Index pace = ceil_div(next.rows, ceil_div(rows, kTileRows) * panels);
+      const Index pace = ceil_div(next.rows, ceil_div(rows, height) * panels);
 
-      for (Index row = 0; row < rows; row += kTileRows) {
-        const Index finished = left > 0 ? 0 : min(kTileRows, rows - row);
+      for (Index row = 0; row < rows; row += height) {
+        const Index count = min(height, rows - row), finished = left > 0 ? 0 : count;
+        const Tile strip = out.from(discards_ && depth <= kBlockDepth ? 0 : row, first);
         Upcoming written{written_[row] + first, written_.stride, finished, width};
         Upcoming read{read_[row] + first, read_.stride, finished, width};
         for (Index j = 0; j < width; j += kTileColumns) {
           next.fetch(pace);
           read.fetch(strip_pace);
           written.fetch(strip_pace);
-          multiply_tile(a.from(row, k), block_ + j * panel_rows(terms), kTileColumns, rows - row,
-                        width - j, terms, out.from(row, first + j),
-                        accumulate || k > 0 ? Mode::kAdd : Mode::kOverwrite);
+          if (in_bf16) continue;
+          multiply_tile(a.from(row, k), block_ + j * panel_rows(terms), kTileColumns, count,
+                        width - j, terms, strip.from(0, j), adds ? Mode::kAdd : Mode::kOverwrite);
         }
-        if (finished > 0) epilogue({row, finished, first, width, out.from(row, first)});
+        if (in_bf16) {
+          multiply_by_pairs(form_of(a),
+                            product_of(a.from(row, k), pairs, count, terms, strip, adds), width);
+        }
+        if (finished > 0) epilogue({row, finished, first, width, strip});
       }
     }
   }

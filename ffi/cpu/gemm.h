@@ -20,19 +20,28 @@ constexpr Index kBlockFloats = 384 * 128;  // 192 KiB: fits the smallest common 
 constexpr Index kUnpackedRows = 2 * kTileRows, kUnpackedColumns = 2048;
 static_assert(kUnpackedRows * (kUnpackedColumns + 16) <= kBlockFloats);
 
+// What a product rounds the elements of both operands to. Its sums are always f32.
+enum class Rounding { kNone, kBF16 };
+
+// kBF16 for bf16 activations, if this processor multiplies those faster than f32; see bf16.h.
+Rounding rounding_for(const Tensor& activations);
+
 // Element (i, j) is at `i * stride + j`, or at `j * stride + i` if transposed.
 struct Left {
   const float* data;
   Index stride;
   bool transposed;
+  Rounding rounding;  // Of any product that it starts.
 
-  JAXOPS_INLINE Left(const float* data_, Index stride_, bool transposed_ = false)
-      : data(data_), stride(stride_), transposed(transposed_) {}
-  JAXOPS_INLINE Left(Tile tile) : Left(tile.data, tile.stride) {}
+  JAXOPS_INLINE Left(const float* data_, Index stride_, bool transposed_ = false,
+                     Rounding rounding_ = Rounding::kNone)
+      : data(data_), stride(stride_), transposed(transposed_), rounding(rounding_) {}
+  JAXOPS_INLINE Left(Tile tile, Rounding rounding_ = Rounding::kNone)
+      : Left(tile.data, tile.stride, false, rounding_) {}
 
   JAXOPS_INLINE Left from(Index row, Index column) const {
-    return {data + (transposed ? column * stride + row : row * stride + column), stride,
-            transposed};
+    return {data + (transposed ? column * stride + row : row * stride + column), stride, transposed,
+            rounding};
   }
 };
 
@@ -52,6 +61,13 @@ JAXOPS_INLINE Index tile_stride(Index columns) { return (ceil_div(columns, 16) |
 
 JAXOPS_INLINE Tile take_tile(Index rows, Index columns, Scratch& scratch) {
   return {scratch.take(rows * tile_stride(columns)), tile_stride(columns)};
+}
+
+JAXOPS_INLINE Tile shared_tile(Index rows, Index columns, Context& context) {
+  const Index floats = rows * tile_stride(columns);
+  float* data = context.shared(floats);
+  prefer_huge_pages(data, floats * 4);
+  return {data, tile_stride(columns)};
 }
 
 // Several tiles of one size, from one block of scratch.
@@ -132,6 +148,9 @@ class Gemm {
   void expect(Right b, Index columns, Index depth);
   void expect_epilogue(Rows written, Rows read);
 
+  // Says that only the epilogue reads the products, so that they need not leave L1.
+  void discard_products() { discards_ = true; }
+
   // out (+)= a[rows, depth] * b[depth, columns].
   void multiply(Left a, Right b, Index rows, Index columns, Index depth, Tile out,
                 bool accumulate = false) {
@@ -166,10 +185,12 @@ class Gemm {
   void run_unpacked(Left a, Right b, Index rows, Index columns, Index depth, Tile out,
                     bool accumulate);
   void pack(Right b, Index columns, Index depth);
+  Tile pair_block(Index columns, Index depth) const;
 
   float *block_, *spare_;
   Upcoming expected_{};
   Rows written_{}, read_{};
+  bool discards_ = false;
 };
 
 }  // namespace jaxops::JAXOPS_VARIANT

@@ -11,6 +11,17 @@
 
 namespace jaxops::JAXOPS_VARIANT {
 
+// Whether a word holds four codes, for `DotTerms`, and not two.
+bool has_byte_dots();
+Index code_words(Index codes);
+
+constexpr Index kRowHeader = 2;  // A rounded row starts with its step and its centre.
+
+// The floats that a rounded row of a left operand takes.
+JAXOPS_INLINE Index rounded_floats(Index n) { return kRowHeader + padded(code_words(n)); }
+// Rounds a padded row of `n`.
+void round_row(const float* row, Index n, float* codes);
+
 class Int8Matrix {
  public:
   static Index floats(Index depth, Index columns);
@@ -27,20 +38,17 @@ class Int8Matrix {
 
   // Rounds the panel that starts at `column`. `values` start there too.
   void set_panel(Index column, Rows values) const;
-
-  // Room for rounded rows of a left operand.
-  Tile take_codes(Index rows, Scratch& scratch) const;
-  // Rounds a padded row into one of those.
-  void round(const float* row, float* codes) const;
+  // The same from int8 `codes` that were rounded before, and their `scales`.
+  void set_panel(Index column, Rows codes, Pointer scales) const;
 
   // out[rows, kTileColumns] = codes * the panel that starts at `column`.
   void multiply(Tile codes, Index rows, Index column, Tile out) const;
 
  private:
-  template <class Terms>
-  void set_panel_as(Index column, Rows values) const;
-  template <class Terms>
-  void round_as(const float* row, float* codes) const;
+  template <class Terms, class Codes>
+  void pack_as(Index column, const Codes& codes, const float* scales) const;
+  template <class Codes>
+  void pack(Index column, const Codes& codes, const float* scales) const;
   template <class Terms, int kRows = kTileRows>
   void multiply_as(Tile codes, Index rows, Index column, Tile out) const;
 

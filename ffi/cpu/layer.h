@@ -65,6 +65,7 @@ inline void dense_layer(Left a, Right weight, Pointer bias, Activation activatio
                         Index columns, Index depth, Rows residual, Rows out, Scratch& scratch) {
   const Index most = min(columns, rows <= kUnpackedRows ? kUnpackedColumns : block_columns(depth));
   Gemm gemm(scratch);
+  gemm.discard_products();
   const Tile sums = take_tile(rows, most, scratch);
   float *shift = scratch.take(padded(most)), *spare = scratch.take(padded(most));
   for (Index first = 0; first < columns; first += most) {

@@ -5,7 +5,7 @@
 
 namespace jaxops::JAXOPS_VARIANT {
 
-// What the loop does with each pair of vectors. int8_terms.h has the integer ones.
+// What the loop does with each pair of vectors. int8_terms.h and bf16_terms.h have others.
 struct FloatTerms {
   using Vector = Vec;
   static JAXOPS_INLINE Vec broadcast(const float* word) { return splat(*word); }

@@ -27,10 +27,11 @@ struct Product {
   Tile start = {};                 // Only without a bias.
   const float* factors = nullptr;  // By column.
   bool accumulates = false;
+  Rounding rounding = Rounding::kNone;
 };
 
 // Rows [row, end) of the panel at `column`, kRows at a time.
-template <Form kForm, int kRows, int kVectors>
+template <Form kForm, class Terms, int kRows, int kVectors>
 void multiply_strips(const Product& product, Index row, Index end, Index column) {
   const Product p = product;
   for (; row < end; row += kRows) {
@@ -56,7 +57,7 @@ void multiply_strips(const Product& product, Index row, Index end, Index column)
       for (; left > 0; --left, ++a, b += p.b.stride) add_products<false>(sums, a, kGroup, b, 0, 1);
     } else {
       const float* a = p.a + (kForm == Form::kByRows ? row * p.stride : row);
-      add_products<kForm == Form::kByColumns>(sums, a, p.stride, b, p.b.stride, p.depth);
+      add_products<kForm == Form::kByColumns, Terms>(sums, a, p.stride, b, p.b.stride, p.depth);
     }
     auto finish = [&](const auto& result) {
       float* out = p.out[row] + column;
@@ -76,25 +77,33 @@ void multiply_strips(const Product& product, Index row, Index end, Index column)
   }
 }
 
-template <Form kForm, int... I>
+template <Form kForm, class Terms, int... I>
 JAXOPS_INLINE auto pick_strips(Index rows, Index vectors, std::integer_sequence<int, I...>) {
-  static constexpr decltype(&multiply_strips<kForm, 1, 1>) kKernels[] = {
-      multiply_strips<kForm, I / kTileVectors + 1, I % kTileVectors + 1>...};
+  static constexpr decltype(&multiply_strips<kForm, Terms, 1, 1>) kKernels[] = {
+      multiply_strips<kForm, Terms, I / kTileVectors + 1, I % kTileVectors + 1>...};
   return kKernels[(rows - 1) * kTileVectors + vectors - 1];
 }
 
-// Computes whole vectors that cover `columns`. Strips are of even height, since a last one of a
-// few rows would wait on its own multiply-adds.
-template <Form kForm>
-void multiply(const Product& p, Index columns) {
+// Strips are of even height, since a last one of a few rows would wait on its own multiply-adds.
+template <Form kForm, class Terms>
+void multiply_as(const Product& p, Index columns) {
   constexpr std::make_integer_sequence<int, kTileRows * kTileVectors> kAll;
   const int rows = static_cast<int>(p.rows), strips = (rows + kTileRows - 1) / kTileRows;
   const int height = rows / strips, taller = rows % strips * (height + 1);
   for (Index column = 0; column < columns; column += kTileColumns) {
     const Index vectors = ceil_div(min(columns - column, kTileColumns), kLanes);
-    if (taller) pick_strips<kForm>(height + 1, vectors, kAll)(p, 0, taller, column);
-    pick_strips<kForm>(height, vectors, kAll)(p, taller, rows, column);
+    if (taller) pick_strips<kForm, Terms>(height + 1, vectors, kAll)(p, 0, taller, column);
+    pick_strips<kForm, Terms>(height, vectors, kAll)(p, taller, rows, column);
   }
+}
+
+void multiply_in_bf16(Form form, const Product& p, Index columns);  // See bf16.h.
+
+// Computes whole vectors that cover `columns`.
+template <Form kForm>
+JAXOPS_INLINE void multiply(const Product& p, Index columns) {
+  if (p.rounding == Rounding::kBF16) return multiply_in_bf16(kForm, p, columns);
+  multiply_as<kForm, FloatTerms>(p, columns);
 }
 
 // Applies `function` in place to arrays of vectors that cover `rows` by `columns` of a tile.

@@ -72,14 +72,13 @@ template <class Term>
 JAXOPS_INLINE float sum_row(Index n, const Term& term) {
   constexpr Index kBlock = 128 * kLanes;
   auto block = [&](Index start, Index end) __attribute__((always_inline)) {
-    Vec even{}, odd{};
+    Vec parts[4] = {};
     Index i = start;
-    for (; i + 2 * kLanes <= end; i += 2 * kLanes) {
-      even += term(i);
-      odd += term(i + kLanes);
+    for (; i + 4 * kLanes <= end; i += 4 * kLanes) {
+      JAXOPS_EACH(v, 4) parts[v] += term(i + v * kLanes);
     }
-    for (; i < end; i += kLanes) even += first_lanes(end - i) ? term(i) : Vec{};
-    return sum_of(even + odd);
+    for (; i < end; i += kLanes) parts[0] += first_lanes(end - i) ? term(i) : Vec{};
+    return sum_of((parts[0] + parts[1]) + (parts[2] + parts[3]));
   };
   if (n <= kBlock) return block(0, n);
   double total = 0;
@@ -139,6 +138,12 @@ void activate_rows(Tile values, Index rows, Index n, const float* bias, Activati
 // out = a * b, for padded rows.
 JAXOPS_INLINE void multiply_rows(const float* a, const float* b, Index n, float* out) {
   for (Index i = 0; i < n; i += kLanes) store(out + i, load(a + i) * load(b + i));
+}
+
+JAXOPS_INLINE void scale_tile(Tile tile, Index rows, Index columns, float factor) {
+  for (Index r = 0; r < rows; ++r) {
+    for (Index i = 0; i < columns; i += kLanes) store(tile[r] + i, load(tile[r] + i) * factor);
+  }
 }
 
 // sums += terms, for padded rows.

@@ -39,6 +39,7 @@ using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Mask = int32_t __attribute__((vector_size(4 * kLanes)));
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Halves = uint16_t __attribute__((vector_size(2 * kLanes)));
+using Shorts = uint16_t __attribute__((vector_size(4 * kLanes)));
 using Lanes = std::make_integer_sequence<int, kLanes>;
 
 // The length of a scratch row that holds `n` elements: whole vectors.
@@ -84,12 +85,26 @@ JAXOPS_INLINE Mask first_lanes(Index n) {
   return lane_numbers() < static_cast<int32_t>(min(n, kLanes));
 }
 
-template <int... I>
-JAXOPS_INLINE Vec shuffle(Vec a, Vec b) {
+// The first `n` floats at `address`, and zeros after them. It reads no others.
+JAXOPS_INLINE Vec load_first(const float* address, Index n) {
+  if (n >= kLanes) return load(address);
+#if defined(__AVX512F__)
+  return _mm512_maskz_loadu_ps(static_cast<__mmask16>((1u << n) - 1), address);
+#elif defined(__AVX2__)
+  return _mm256_maskload_ps(address, (__m256i)first_lanes(n));
+#else
+  Vec v{};
+  for (int i = 0; i < n; ++i) v[i] = address[i];
+  return v;
+#endif
+}
+
+template <int... I, class V>
+JAXOPS_INLINE V shuffle(V a, V b) {
 #if defined(__clang__)
   return __builtin_shufflevector(a, b, I...);
 #else
-  return __builtin_shuffle(a, b, Mask{I...});
+  return __builtin_shuffle(a, b, decltype(a < b){I...});
 #endif
 }
 

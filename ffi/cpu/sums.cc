@@ -32,7 +32,7 @@ void ChunkSums::add_tile(const Sum& sum, Index row, Index rows, Index column,
   const Tile tile = take_tile(rows, columns, scratch);
   Gemm gemm(scratch);
   gemm.expect_epilogue({pointer_to(sum.total + row * sum.stride + column), sum.stride}, {});
-  gemm.multiply({sum.left.data + row, sum.left.stride, true},
+  gemm.multiply({sum.left.data + row, sum.left.stride, true, rounding_},
                 {pointer_to(sum.right.data + column), sum.right.stride}, rows, columns, rows_, tile,
                 false, [&](const Strip& strip) {
                   for (Index r = 0; r < strip.rows; ++r) {

@@ -11,7 +11,7 @@ class ChunkSums {
   // The most rows of `floats` each that a chunk should have.
   static Index chunk_rows(Index floats);
 
-  explicit ChunkSums(Index rows) : rows_(rows) {}
+  ChunkSums(Index rows, Rounding rounding) : rows_(rows), rounding_(rounding) {}
 
   // total[height, width] += left^T right, where the rows of `total` lie `stride` apart.
   void add_products(Tile left, Tile right, Index height, Index width, Pointer total, Index stride);
@@ -34,6 +34,7 @@ class ChunkSums {
   Sum sums_[kMost];
   int count_ = 0;
   Index rows_;
+  Rounding rounding_;
 };
 
 // For small gradients: each task makes a partial sum of all of them, and those are added in order.

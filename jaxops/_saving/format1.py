@@ -82,6 +82,14 @@ def _video_parts(**fields: Any) -> _video.VideoParts:
     return _video.VideoParts(**fields)
 
 
+def _sam2(**fields: Any) -> Sam2:
+    """`int8` was only the encoder's setting. It is now that of the memory attention too."""
+    sam = Sam2(**fields)
+    if sam.video is None or not sam.image_encoder.stages[0][0].attention.output.int8:
+        return sam
+    return replace(sam, video=replace(sam.video, attention=nn.with_int8(sam.video.attention)))
+
+
 def _window_unet(outer: tuple | None, head: tuple | None, **rest: Any) -> WindowUNet:
     pair: Any = outer and tuple(nn.Linear(*layer) for layer in outer)
     return WindowUNet(outer=pair, head=None if head is None else nn.Linear(*head), **rest)
@@ -102,7 +110,7 @@ _CLASSES: dict[str, Any] = kinds.BLOCKS | {
     "MemoryLayer": lambda norms, **rest: _memory.MemoryLayer(*norms, **rest),
     "Naf": lambda periods, **rest: Naf(periods=_fixed(periods, 1), **rest),
     "PromptEncoder": _prompt_encoder.PromptEncoder,
-    "Sam2": Sam2,
+    "Sam2": _sam2,
     "Stem": _encoder.Stem,
     "Swin": Swin,
     "SwinMerge": lambda norm, weight: SwinMerge(norm, nn.Linear(weight)),

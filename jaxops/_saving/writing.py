@@ -9,6 +9,7 @@ import numpy as np
 from jaxops import nn, ops
 from jaxops._saving import kinds
 from jaxops.checkpoint import _files, _tensors
+from jaxops.ops._int8 import Int8Weight
 
 _BLOCK_NAMES = {kind: name for name, kind in kinds.BLOCKS.items()}
 _MODEL_NAMES = {model.kind: name for name, model in kinds.MODELS.items()}
@@ -78,7 +79,7 @@ class Writer:
 
     def _other(self, node: Any, place: str) -> Any:
         """Any other pytree, by its members' names alone."""
-        is_packed = isinstance(node, nn.PackedWindowBlock | ops.WindowWeights)
+        is_packed = isinstance(node, nn.PackedWindowBlock | ops.WindowWeights | Int8Weight)
         if is_packed or type(node) is dict or jax.tree_util.all_leaves([node]):
             raise TypeError(
                 f"save: `{place}` is a {type(node).__name__}. What can be stored is models, blocks "

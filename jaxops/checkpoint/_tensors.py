@@ -42,6 +42,10 @@ def tensors_of(
     model: Any, table: Entry, prefix: str = "", like: Mapping[str, Any] | None = None
 ) -> dict[str, np.ndarray]:
     """The weights and fixed tables by name. Of two forms of a tensor, it takes that in `like`."""
+    if any(getattr(leaf, "dtype", None) == np.int8 for leaf in jax.tree.leaves(model)):
+        raise ValueError(
+            "A model from `nn.pack_int8` has lost its exact weights. Use the original."
+        )
     tensors: dict[str, np.ndarray] = {}
 
     def note(weight: Any, tensor: Tensor) -> np.ndarray:

@@ -46,7 +46,9 @@ def declare_model(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--revision", help="a branch, tag or commit of a model on the hub")
     parser.add_argument(
-        "--int8", action="store_true", help="encode in 8 bits: faster on a CPU, a little less exact"
+        "--int8",
+        action="store_true",
+        help="multiply in 8 bits: faster on a CPU, a little less exact",
     )
 
 

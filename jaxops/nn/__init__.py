@@ -12,7 +12,7 @@ from jaxops.nn._deformable import (
     valid_ratios,
 )
 from jaxops.nn._deformable_layers import DeformableDecoderLayer, DeformableEncoderLayer
-from jaxops.nn._dense import Linear, Mlp, with_int8
+from jaxops.nn._dense import Linear, Mlp, pack_int8, with_int8
 from jaxops.nn._dropout import dropout
 from jaxops.nn._norms import GroupNorm, LayerNorm
 from jaxops.nn._positions import flatten_pyramid, sine_positions
@@ -38,6 +38,7 @@ __all__ = [
     "dropout",
     "encoder_reference_points",
     "flatten_pyramid",
+    "pack_int8",
     "sine_positions",
     "valid_ratios",
     "with_int8",

@@ -17,6 +17,7 @@ from jaxops._core.signature import Spec, as_array, match
 from jaxops.nn._dense import Linear
 from jaxops.ops._deformable import LevelShapes, Sampling, is_discrete, level_sizes, point_counts
 from jaxops.ops._fused_deformable import check_references, place_points
+from jaxops.ops._int8 import as_floats
 
 _NAME = "DeformableAttention"
 
@@ -129,9 +130,11 @@ class DeformableAttention:
                 reference_points,
                 level_shapes,
                 points_per_level=self.points,
-                offsets=(self.offsets.weight, self.offsets.bias),
-                logits=(self.logits.weight, self.logits.bias),
-                output=None if self.output is None else (self.output.weight, self.output.bias),
+                offsets=(as_floats(self.offsets.weight), self.offsets.bias),
+                logits=(as_floats(self.logits.weight), self.logits.bias),
+                output=None
+                if self.output is None
+                else (as_floats(self.output.weight), self.output.bias),
                 offset_scale=self.offset_scale,
                 sampling=self.sampling,
                 deterministic=self.deterministic,

@@ -1,7 +1,7 @@
 """Dense layers."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
@@ -17,6 +17,7 @@ from jaxops._core.selection import Implementation, scope
 from jaxops._core.sharding.placement import gathered
 from jaxops.nn._dropout import dropout, split_key
 from jaxops.nn._norms import LayerNorm
+from jaxops.ops._int8 import Int8Weight, as_floats
 from jaxops.ops._math import Activation, activate, activation_code
 
 Tree = TypeVar("Tree")
@@ -86,7 +87,7 @@ class Linear:
 def composed(first: Linear, second: Linear) -> Linear:
     """The one layer that does what two do in turn."""
     bias = second.bias if first.bias is None else second(first.bias)
-    return Linear(ops.linear(first.weight, second.weight), bias)
+    return Linear(ops.linear(as_floats(first.weight), as_floats(second.weight)), bias)
 
 
 def with_gain(layer: Linear, gain: Array | None) -> Linear:
@@ -94,14 +95,38 @@ def with_gain(layer: Linear, gain: Array | None) -> Linear:
     if gain is None:
         return layer
     layer, gain = gathered((layer, gain))
-    return jax.tree.map(lambda weight: scaled(weight, gain), layer)
+    # The int8 codes of a packed weight stay as they are, since its scale takes the gain.
+    return jax.tree.map(lambda x: x if x.dtype == jnp.int8 else scaled(x, gain), layer)
 
 
 def with_int8(tree: Tree, int8: bool = True) -> Tree:
     """A copy of a block or model in which every `Linear` multiplies in 8 bits, or none does."""
     int8 = options.flag("with_int8", "int8", int8)
+
+    def change(layer: Linear) -> Linear:
+        return replace(layer, weight=layer.weight if int8 else as_floats(layer.weight), int8=int8)
+
+    return _map_layers(change, tree)
+
+
+def pack_int8(tree: Tree) -> Tree:
+    """A copy of a block or model whose int8 layers have their weights rounded once and for all.
+
+    It is for inference: its calls round no weights, but it cannot be trained or saved.
+    """
+
+    def pack(layer: Linear) -> Linear:
+        if not layer.int8 or isinstance(layer.weight, Int8Weight):
+            return layer
+        packed: Any = Int8Weight.of(layer.weight)
+        return replace(layer, weight=packed)
+
+    return _map_layers(pack, tree)
+
+
+def _map_layers(function: Callable[[Linear], Linear], tree: Tree) -> Tree:
     return jax.tree.map(
-        lambda node: replace(node, int8=int8) if isinstance(node, Linear) else node,
+        lambda node: function(node) if isinstance(node, Linear) else node,
         tree,
         is_leaf=lambda node: isinstance(node, Linear),
     )

@@ -12,7 +12,7 @@ from jaxops._core import options, ordering
 from jaxops._core.apply import define_op
 from jaxops._core.op import Op, Rule
 from jaxops._core.selection import Implementation
-from jaxops._core.signature import Signature
+from jaxops._core.signature import FLOAT_NAMES, Signature, as_typed
 from jaxops.ops import _int8
 from jaxops.ops._math import ACTIVATIONS, Activation, activate, activation_code, normalize, plus
 from jaxops.ops._norm import bias_or_zeros
@@ -22,15 +22,17 @@ from jaxops.ops._samples import dense as samples
 Norm: TypeAlias = tuple[Float[Array, "k"], Float[Array, "k"] | None]
 
 
-def _product(x: Array, weight: Array, int8: bool, factor_dtype: Any) -> Array:
+def _product(x: Array, weight: Array, scale: Array | None, int8: bool, factor_dtype: Any) -> Array:
     if int8:
-        return _int8.round_within_range(x) @ _int8.round_around_zero(weight, 0)
+        rounded = _int8.round_around_zero(weight, 0) if scale is None else weight
+        return _int8.round_within_range(x) @ _int8.as_floats(rounded, scale)
     return multiply(jnp.matmul, x, weight, factor_dtype)
 
 
 def _linear_reference(
     x: Array,
     weight: Array,
+    scale: Array | None,
     bias: Array | None,
     norm_scale: Array | None,
     norm_bias: Array | None,
@@ -40,21 +42,23 @@ def _linear_reference(
     int8: bool,
     factor_dtype: Any,
 ) -> Array:
-    product = _product(normalize(x, norm_scale, norm_bias, eps), weight, int8, factor_dtype)
+    product = _product(normalize(x, norm_scale, norm_bias, eps), weight, scale, int8, factor_dtype)
     return plus(activate(plus(product, bias), activation), residual)
 
 
 def _mlp_reference(
     x: Array,
     weight1: Array,
+    scale1: Array | None,
     bias1: Array | None,
     weight2: Array,
+    scale2: Array | None,
     bias2: Array | None,
     residual: Array | None,
     **first_layer: Any,
 ) -> Array:
-    hidden = _linear_reference(x, weight1, bias1, residual=None, **first_layer)
-    product = _product(hidden, weight2, first_layer["int8"], first_layer["factor_dtype"])
+    hidden = _linear_reference(x, weight1, scale1, bias1, residual=None, **first_layer)
+    product = _product(hidden, weight2, scale2, first_layer["int8"], first_layer["factor_dtype"])
     return plus(plus(product, bias2), residual)
 
 
@@ -95,15 +99,17 @@ _UNDER_A_GRADIENT = Rule(
     "under a gradient, for which the backward kernel stores as much as plain JAX does",
     lambda is_differentiated, **_: is_differentiated,
 )
+_FLOATS_OR_CODES = (*FLOAT_NAMES, "int8")
 _FUSED = {"norm_scale": "k", "norm_bias": "k", "residual": "*#b n"}
 
 _linear = define_op(
     Op(
         "linear",
         Signature(
-            {"x": "*b k", "weight": "k n", "bias": "n", **_FUSED},
+            {"x": "*b k", "weight": "k n", "scale": "n", "bias": "n", **_FUSED},
             "*b n",
-            optional=("bias", *_FUSED),
+            optional=("scale", "bias", *_FUSED),
+            dtypes={"weight": _FLOATS_OR_CODES},
             derive=_check_terms,
         ),
         _linear_reference,
@@ -139,9 +145,19 @@ _mlp = define_op(
     Op(
         "mlp",
         Signature(
-            {"x": "*b k", "weight1": "k m", "bias1": "m", "weight2": "m n", "bias2": "n", **_FUSED},
+            {
+                "x": "*b k",
+                "weight1": "k m",
+                "scale1": "m",
+                "bias1": "m",
+                "weight2": "m n",
+                "scale2": "n",
+                "bias2": "n",
+                **_FUSED,
+            },
             "*b n",
-            optional=("bias1", "bias2", *_FUSED),
+            optional=("scale1", "bias1", "scale2", "bias2", *_FUSED),
+            dtypes=dict.fromkeys(("weight1", "weight2"), _FLOATS_OR_CODES),
             derive=_check_terms,
         ),
         _mlp_reference,
@@ -172,6 +188,14 @@ def _scale_and_bias(op: str, norm: Norm | None) -> tuple[Array | None, Array | N
     return scale, bias_or_zeros(op, scale, bias)
 
 
+def _weight_and_scale(op: str, name: str, weight: Any, int8: bool) -> tuple[Array, Array | None]:
+    if not isinstance(weight, _int8.Int8Weight):
+        return as_typed(op, name, weight, FLOAT_NAMES), None
+    if not options.flag(op, "int8", int8):
+        raise ValueError(f"{op}: `{name}` comes from `nn.pack_int8`, so it needs `int8=True`.")
+    return _int8.as_operands(weight)
+
+
 def linear(
     x: Float[Array, "*b k"],
     weight: Float[Array, "k n"],
@@ -197,7 +221,7 @@ def linear(
     """
     return _linear(
         x,
-        weight,
+        *_weight_and_scale("linear", "weight", weight, int8),
         bias,
         *_scale_and_bias("linear", norm),
         residual,
@@ -233,9 +257,9 @@ def mlp(
     """
     return _mlp(
         x,
-        weight1,
+        *_weight_and_scale("mlp", "weight1", weight1, int8),
         bias1,
-        weight2,
+        *_weight_and_scale("mlp", "weight2", weight2, int8),
         bias2,
         *_scale_and_bias("mlp", norm),
         residual,

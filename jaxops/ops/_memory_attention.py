@@ -13,6 +13,7 @@ from jaxops._core.broadcast import broadcast_against, broadcast_to, widened
 from jaxops._core.op import Decomposition, Op, Rule
 from jaxops._core.selection import Implementation
 from jaxops._core.signature import Signature, as_array
+from jaxops.ops import _int8
 from jaxops.ops._attention import attention, scale_or_default
 from jaxops.ops._dense import linear
 from jaxops.ops._rope import rope
@@ -45,8 +46,9 @@ def _through_keys(
     key_valid: Array | None,
     maps: int,
     scale: float,
+    int8: bool,
 ) -> Array:
-    """Both the reference, where these ops are plain JAX, and the decomposition."""
+    """Both the reference, where these ops are plain JAX, and the decomposition. It is exact."""
     if key_valid is not None:  # Or a NaN that is left out would reach the weight's gradient.
         keeps = key_valid[..., None]
         source = jnp.where(keeps, broadcast_against(source, keeps), 0).astype(source.dtype)
@@ -56,7 +58,8 @@ def _through_keys(
     return attention(q, k, v, scale=scale, key_valid=key_valid).squeeze(-2)
 
 
-def _check_sizes(sizes: Mapping[str, int], maps: int, **_: Any) -> dict[str, int]:
+def _check_sizes(sizes: Mapping[str, int], maps: int, int8: bool, **_: Any) -> dict[str, int]:
+    _int8.check_terms(int8, sizes["m"])
     h, w, f = sizes["h"], sizes["w"], sizes["f"]
     if not (h and w and f):
         raise ValueError(f"the angles must not be empty, got shapes {(h, f)} and {(w, f)}.")
@@ -126,6 +129,7 @@ def memory_attention(
     maps: int,
     key_valid: Bool[Array, "*b k"] | None = None,
     scale: float | None = None,
+    int8: bool = False,
     implementation: Implementation = None,
 ) -> Float[Array, "*b q dv"]:
     """One head of attention to the keys `source @ weight + bias`, under an axial rotary embedding.
@@ -140,6 +144,8 @@ def memory_attention(
         channels turn together, as in `rope`.
       column_angles: For each column, those of the first half.
       key_valid, scale: As in `attention`.
+      int8: Lets the CPU's kernel take both products in 8 bits. Without that kernel, as on a GPU or
+        under a derivative, it changes nothing.
     """
     name = "memory_attention"
     return _memory_attention(
@@ -153,5 +159,6 @@ def memory_attention(
         key_valid,
         maps=options.integer(name, "maps", maps, 0),
         scale=scale_or_default(name, scale, as_array(name, "q", q)),
+        int8=options.flag(name, "int8", int8),
         implementation=implementation,
     )

@@ -120,6 +120,6 @@ def test_is_a_primitive_with_a_custom_call(case):
 
     assert f"jaxops_{case.op}[" in str(jax.make_jaxpr(case.using(None))(*case.inputs()))
     assert (count("native"), count("reference")) == (1, 0)
-    assert count(None) == (
-        case.op not in ("add", "upsample_add", "window_partition", "window_unpartition")
-    )
+    plain = ("add", "upsample_add", "window_partition", "window_unpartition")
+    plain += ("patch_merge", "patch_expand", "token_embed")
+    assert count(None) == (case.op not in plain)

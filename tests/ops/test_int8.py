@@ -7,7 +7,8 @@ import jax
 import numpy as np
 import pytest
 
-from jaxops import ops
+import jaxops
+from jaxops import nn, ops
 from jaxops._core.samples import Tag
 from jaxops.ops._samples import dense
 from tests.conformance import CASES, over
@@ -89,6 +90,16 @@ def test_what_is_not_finite_spoils_its_row_or_column(bad, implementation):
     np.testing.assert_array_equal(got, (np.arange(3) == 1)[:, None] | (np.arange(4) == 3))
 
 
+def mixed_in_8_bits(scores, v):
+    """softmax(scores) @ v, with the weights and the values rounded in runs of 192 keys."""
+    weights, out = np.exp(scores - scores.max(1, keepdims=True)), 0
+    for start in range(0, len(v), 192):
+        w, values = weights[:, start : start + 192], v[start : start + 192]
+        step, mean = w.max(1, keepdims=True) / 255, values.mean(0)
+        out += step * np.rint(w / step) @ rounded(w, values - mean)[1] + w.sum(1)[:, None] * mean
+    return out / weights.sum(1, keepdims=True)
+
+
 @both
 @pytest.mark.parametrize(("size", "d"), [((23, 25), 24), ((2, 3), 7)])
 def test_window_attention(size, d, implementation, run_counted):
@@ -97,10 +108,55 @@ def test_window_attention(size, d, implementation, run_counted):
     got = run_counted("int8", function, qkv)
     q, k, v = np.moveaxis(qkv.astype("f8"), 2, 0)
     k, q = rounded(k, q.reshape(-1, d).T)
-    assert_close(
-        got, oracles.window_attention(np.stack([q.T.reshape(v.shape), k, v], 2), size), 5e-4
-    )
-    assert relative_error(got, oracles.window_attention(qkv, size)) > 1e-3
+    q = q.T.reshape(v.shape)
+    want = oracles.window_attention(np.stack([q, k, v], 2), size)
+    if implementation == "native":
+        heads = zip(*(x.reshape(-1, 2, d).swapaxes(0, 1) for x in (q, k, v)), strict=True)
+        want = np.stack([mixed_in_8_bits(q @ k.T / d**0.5, v) for q, k, v in heads], 1)
+    assert_close(got, want.reshape(got.shape), 5e-4)
+    assert 1e-3 < relative_error(got, oracles.window_attention(qkv, size)) < 2e-2
+
+
+@on_a_cpu
+@pytest.mark.kernel
+@over(case for case in CASES if case.op == "memory_attention")
+def test_memory_attention_is_near_the_exact_result(case, run_counted):
+    inputs = case.inputs()
+    given = case.arguments(inputs)
+    gains = 10.0 ** (
+        np.arange(len(given["weight"])) % 3
+    )  # The small channels must keep their bits.
+    given["source"] *= gains
+    given["weight"] /= gains[:, None]
+    function = partial(case.sample.run, ops, int8=True, implementation="native")
+    got, want = run_counted("int8", function, *inputs), case.oracle(*inputs)
+    assert_close(got, want, 2e-2)
+    assert not want.any() or relative_error(got, want) > 1e-4
+
+
+@both
+def test_packed_weights_give_the_same(implementation):
+    block = nn.with_int8(nn.Mlp.init(jax.random.key(0), 19, [70, 21]))
+    x = np.random.default_rng(0).standard_normal((13, 19), "f4")
+    packed = nn.pack_int8(block)
+    assert packed.layers[0].weight.codes.dtype == "int8"
+    run = jax.jit(lambda block: block(x, implementation=implementation))
+    assert_close(run(packed), run(block))
+
+
+def test_packed_blocks(tmp_path):
+    key, x = jax.random.key(0), np.random.default_rng(0).standard_normal((5, 6, 8), "f4")
+    window = nn.WindowBlock.init(key, 8, heads=2, window=4, shift=2)
+    gained = nn.TransformerBlock.init(key, 8, heads=2, layer_scale=-0.5)
+    blocks = nn.with_int8([window, gained])
+    packed, run = nn.pack_int8(blocks), jax.jit(lambda blocks: [block(x) for block in blocks])
+    assert_close(run(packed), run(blocks), 1e-3)  # A code may flip.
+    assert packed[0](x[:0]).shape == (0, 6, 8)
+    assert_close(nn.with_int8(packed[1], False).mlp, nn.with_int8(gained, False).mlp, 1e-2)
+    with pytest.raises(TypeError, match="not packed"):
+        jaxops.save(tmp_path / "packed", packed)
+    with pytest.raises(ValueError, match="needs `int8=True`"):
+        ops.linear(x, *packed[0].up)
 
 
 def test_mapped_weights_are_one_call():

@@ -13,7 +13,7 @@ namespace jaxops::JAXOPS_VARIANT {
 namespace {
 
 constexpr Index kPanel = 64, kQueryBlock = 4 * kPanel, kKeyTile = 96;
-constexpr Index kLeastSlice = 512, kEnoughTasks = 16;
+constexpr Index kLeastSlice = 512, kEnoughTasks = 32;
 
 class Slice {
  public:
@@ -25,6 +25,7 @@ class Slice {
         keys_(keys),
         d_(op.width),
         e_(op.value_width),
+        rounding_(rounding_for(op.q)),
         d_bias_(op.d_bias[item] + (head * op.bias_rows * op.bias_columns)) {
     const Index block = min(kQueryBlock, round_up(op.queries, kPanel)), panels = block / kPanel;
     const Index tile = padded(min(kKeyTile, keys)), widest = max(d_, e_);
@@ -61,6 +62,7 @@ class Slice {
       }
     }
     for (Index j = 0; j < keys_; ++j) {
+      if (scales_late()) scale_row(d_k_[j]);
       if (op_.d_k) write_row(d_k_[j], d_, head_.token(op_.d_k, first_ + j, d_));
       if (op_.d_v) write_row(d_v_[j], e_, head_.token(op_.d_v, first_ + j, e_));
     }
@@ -83,16 +85,16 @@ class Slice {
     return panels.from(i / kPanel * padded(max(d_, e_)), i % kPanel);
   }
 
-  void scale_row(float* row) const {
-    for (Index i = 0; i < d_; i += kLanes) store(row + i, load(row + i) * op_.scale);
-  }
+  bool scales_late() const { return rounding_ != Rounding::kNone; }  // As `Flash` does.
+  void scale_row(float* row) const { scale_tile({row, 0}, 1, d_, op_.scale); }
 
   void load_queries(Index start, Index queries) {
     for (Index i = 0; i < padded(queries); ++i) {
       auto row = [&](const Tensor& tokens, Index width) {
         return i < queries ? head_.token(tokens, start + i, width) : Pointer{};
       };
-      scale_row(load_row(row(op_.q, d_), d_, q_[i]));
+      load_row(row(op_.q, d_), d_, q_[i]);
+      if (!scales_late()) scale_row(q_[i]);
       const float* g = load_row(row(op_.cotangent, e_), e_, g_[i]);
       const float* out = read_row(row(op_.out, e_), e_, spare_[0]);
       const float* statistics = floats(row(op_.statistics, 2));
@@ -120,18 +122,23 @@ class Slice {
     for (Index i = 0; i < queries; i += kPanel) {
       const Index count = min(kPanel, queries - i);
       if (op_.is_causal && key >= start + i + count) continue;
-      multiply_tiles(k_, panel(q_panels_, i), keys, count, d_, weights_, false, next_keys);
+      multiply_tiles({k_, rounding_}, panel(q_panels_, i), keys, count, d_, weights_, false,
+                     next_keys);
+      if (scales_late()) scale_tile(weights_, keys, count, op_.scale);
       head_.adjust(start + i, count, key, keys, weights_);
-      multiply_tiles(v_, panel(g_panels_, i), keys, count, e_, d_scores_, false, next_values);
+      multiply_tiles({v_, rounding_}, panel(g_panels_, i), keys, count, e_, d_scores_, false,
+                     next_values);
       for (Index j = 0; j < count; j += kLanes) weigh(i + j, j, keys);
       if (op_.d_v) {
-        multiply_tiles(weights_, g_.from(i, 0), keys, e_, count, d_v_.from(key - first_, 0), true);
+        multiply_tiles({weights_, rounding_}, g_.from(i, 0), keys, e_, count,
+                       d_v_.from(key - first_, 0), true);
       }
       if (op_.d_k) {
-        multiply_tiles(d_scores_, q_.from(i, 0), keys, d_, count, d_k_.from(key - first_, 0), true);
+        multiply_tiles({d_scores_, rounding_}, q_.from(i, 0), keys, d_, count,
+                       d_k_.from(key - first_, 0), true);
       }
       if (op_.d_q) {
-        multiply_tiles({k_.data, k_.stride, true}, d_scores_, d_, count, keys,
+        multiply_tiles({k_.data, k_.stride, true, rounding_}, d_scores_, d_, count, keys,
                        panel(d_q_panels_, i), true);
       }
       if (has_bias_gradient()) add_to_bias(start + i, count, key, keys);
@@ -172,8 +179,9 @@ class Slice {
   const AttentionBackward& op_;
   const Head head_;
   const Index first_, keys_, d_, e_;
+  const Rounding rounding_;
   const Pointer d_bias_;
-  Tile q_, g_, q_panels_, g_panels_, d_q_panels_;  // Of the block. Q is scaled.
+  Tile q_, g_, q_panels_, g_panels_, d_q_panels_;  // Of the block.
   Tile notes_;                                     // Its two statistics, and sum(g * out).
   Tile k_, v_, weights_, d_scores_;                // Of the tile.
   Tile d_k_, d_v_, spare_;

@@ -114,6 +114,7 @@ struct MemoryAttention {
   Tensor q, source, v, weight, bias, row_angles, column_angles, key_valid, out;
   Index items, queries, keys, width, source_width, value_width, maps, rows, columns;
   float scale;
+  bool is_int8;
 
   explicit MemoryAttention(Call& call)
       : q(call.input("q", "qd")),
@@ -134,7 +135,8 @@ struct MemoryAttention {
         maps(call.integer("maps", 0)),
         rows(call.size('r')),
         columns(call.size('c')),
-        scale(call.real("scale")) {
+        scale(call.real("scale")),
+        is_int8(call.int8(source_width)) {
     call.require(width > 0 && width == 4 * call.size('f'), "`q` must have 4 channels an angle");
     call.require(rows > 0 && columns > 0, "a map must have a row and a column");
     call.require(maps <= keys / rows / columns, "`source` is shorter than the maps");

@@ -36,8 +36,8 @@ void convolve_by_patches(const Convolution& op, const ConvInput& input, Context&
       gather_patch(op, input, row / pixels, row % pixels, group, patches[r], spare);
     }
     const Index item = part.first / pixels, offset = part.first % pixels * op.outputs + column;
-    dense_layer(patches, {op.kernel[item] + column, op.outputs}, op.bias[item] + column,
-                op.activation, part.count, part.columns, depth,
+    dense_layer({patches, rounding_for(op.x)}, {op.kernel[item] + column, op.outputs},
+                op.bias[item] + column, op.activation, part.count, part.columns, depth,
                 {op.position[item] + offset, op.outputs}, {op.out[item] + offset, op.outputs},
                 scratch);
   });
@@ -60,8 +60,19 @@ void gather_patch(const Convolution& op, const ConvInput& input, Index item, Ind
     }
     return;
   }
-  if (is_cut) copy({}, op.down.taps * line, pointer_to(patch));
   const Pointer image = op.x[item];
+  if (!is_cut && !op.planar && op.groups == 1 && image.dtype == DType::kF32 && line >= kLanes) {
+    // The usual case. For short lines, a call of `copy` would take longer than the copying.
+    const float* from = floats(image) + (ys.origin * op.across.size + xs.origin) * channels;
+    const Index lines = op.down.taps, stride = op.across.size * channels, last = line - kLanes;
+    for (Index i = 0; i < lines; ++i, from += stride, patch += line) {
+      __builtin_prefetch(from + 96);
+      for (Index j = 0; j < last; j += kLanes) store(patch + j, load(from + j));
+      store(patch + last, load(from + last));
+    }
+    return;
+  }
+  if (is_cut) copy({}, op.down.taps * line, pointer_to(patch));
   for (Index i = ys.first; i < ys.last && count > 0; ++i) {
     const Index start = (ys.origin + i) * op.across.size + xs.origin + xs.first;
     float* to = patch + i * line + xs.first * channels;

@@ -126,7 +126,7 @@ void weight_gradients(const Conv2dBackward& op, Context& context) {
           load_row(op.cotangent[item] + (pixel * op.outputs + group * width), width, g[r]);
         }
       });
-      ChunkSums sums(rows);
+      ChunkSums sums(rows, rounding_for(op.x));
       sums.add_products(patches, g, depth, width, op.d_kernel[start / pixels] + group * width,
                         op.outputs);
       sums.add_rows(g, {}, width, op.d_bias[start / pixels] + group * width);

@@ -20,13 +20,36 @@ Left stage_rows(const DenseInput& op, Part part, Scratch& scratch) {
   const Norm norm(op.norm_scale[part.first], op.norm_bias[part.first], op.inputs, op.eps, scratch);
   const Tile tile = take_tile(part.count, op.inputs, scratch);
   for (Index r = 0; r < part.count; ++r) norm.apply(op.x[part.first + r], tile[r]);
-  return tile;
+  return {tile, rounding_for(op.x)};
+}
+
+// For so few rows that threads must share out the weights instead. The two layers run in turn, and
+// give the same bits as when they are fused.
+void run_by_columns(const Mlp& op, Index run, Context& context) {
+  const Tile hidden = shared_tile(op.items, op.hidden, context);
+  const Partition up(context, op.items, run, op.inputs, op.hidden, op.inputs * op.hidden, true);
+  context.parallel_for(up.tasks(), [&](Index task, Scratch& scratch) {
+    const Part part = up[task];
+    dense_layer(stage_rows(op, part, scratch), {op.weight1[part.first] + part.column, op.hidden},
+                op.bias1[part.first] + part.column, op.activation, part.count, part.columns,
+                op.inputs, {}, {pointer_to(hidden[part.first] + part.column), hidden.stride},
+                scratch);
+  });
+  const Partition down(context, op.items, run, op.hidden, op.outputs, op.hidden * op.outputs, true);
+  context.parallel_for(down.tasks(), [&](Index task, Scratch& scratch) {
+    const Part part = down[task];
+    dense_layer({hidden.from(part.first, 0), rounding_for(op.x)},
+                {op.weight2[part.first] + part.column, op.outputs},
+                op.bias2[part.first] + part.column, Activation::kNone, part.count, part.columns,
+                op.hidden, stage_residual(op.residual, part, scratch),
+                {op.out[part.first] + part.column, op.outputs}, scratch);
+  });
 }
 
 }  // namespace
 
 void run(const Linear& op, Context& context) {
-  const Index run = shared_run(op.weight, op.bias, op.norm_scale, op.norm_bias);
+  const Index run = shared_run(op.weight, op.scale, op.bias, op.norm_scale, op.norm_bias);
   if (op.is_int8) return run_in_int8(op, run, context);
   const Partition parts(context, op.items, run, op.inputs, op.outputs, op.inputs * op.outputs,
                         true);
@@ -41,9 +64,12 @@ void run(const Linear& op, Context& context) {
 }
 
 void run(const Mlp& op, Context& context) {
-  const Index run =
-      shared_run(op.weight1, op.bias1, op.weight2, op.bias2, op.norm_scale, op.norm_bias);
+  const Index run = shared_run(op.weight1, op.scale1, op.bias1, op.weight2, op.scale2, op.bias2,
+                               op.norm_scale, op.norm_bias);
   if (op.is_int8) return run_in_int8(op, run, context);
+  if (op.items < Partition::kFewRows / 2 * context.threads() && op.hidden > kBlockDepth) {
+    return run_by_columns(op, run, context);
+  }
   const Partition parts(context, op.items, run, op.inputs + kBlockDepth + op.outputs, op.outputs,
                         op.hidden * (op.inputs + op.outputs), false);
   context.parallel_for(parts.tasks(), [&](Index task, Scratch& scratch) {
@@ -70,8 +96,8 @@ void run(const Mlp& op, Context& context) {
       const bool is_last = next >= op.hidden;
       gemm.expect(up.from(0, next), op.hidden - next, op.inputs);
       if (is_last) gemm.expect_epilogue(out, residual);
-      gemm.multiply(hidden, down.from(first, 0), rows, op.outputs, width, sums, first > 0,
-                    [&](const Strip& strip) {
+      gemm.multiply({hidden, x.rounding}, down.from(first, 0), rows, op.outputs, width, sums,
+                    first > 0, [&](const Strip& strip) {
                       if (is_last)
                         finish_strip(strip, bias2, Activation::kNone, residual, out, spare);
                     });

@@ -41,6 +41,7 @@ void hidden_gradients(const DenseBackward& op, const Chunk& c, Index item, Index
   const float* bias = load_row(op.first.bias[item], m, scratch);
   const Right up{op.first.weight[item], m}, down{op.last.weight[item], n, true};
   const Tile spare = take_tile(rows, most, scratch);
+  const Left u(c.u, rounding_for(op.x)), g(c.g, u.rounding);
   for (Index first = 0; first < m; first += most) {
     const Index width = min(most, m - first), next = first + width;
     const Tile h = op.has_two ? c.h.from(0, first) : spare, dz = c.dz.from(0, first);
@@ -50,7 +51,7 @@ void hidden_gradients(const DenseBackward& op, const Chunk& c, Index item, Index
     };
     if (op.has_two) gemm.expect(down.from(0, first), width, n);
     gemm.expect_epilogue({pointer_to(dz.data), dz.stride}, {});
-    gemm.multiply(c.u, up.from(0, first), rows, width, op.inputs, h, false, [&](const Strip& s) {
+    gemm.multiply(u, up.from(0, first), rows, width, op.inputs, h, false, [&](const Strip& s) {
       activate_rows(s.values, s.rows, s.columns, bias + first + s.column, op.activation,
                     dz.from(s.row, s.column));
       if (!op.has_two) times(s, c.g.from(s.row, first + s.column));
@@ -58,7 +59,7 @@ void hidden_gradients(const DenseBackward& op, const Chunk& c, Index item, Index
     if (!op.has_two) continue;
     gemm.expect(up.from(0, next), m - next, op.inputs);
     gemm.expect_epilogue({pointer_to(dz.data), dz.stride}, {});
-    gemm.multiply(c.g, down.from(0, first), rows, width, n, spare, false,
+    gemm.multiply(g, down.from(0, first), rows, width, n, spare, false,
                   [&](const Strip& s) { times(s, s.values); });
   }
 }
@@ -83,7 +84,7 @@ void row_gradients(const DenseBackward& op, const Chunk& c, Index item, Index ro
   }
   if (has_hidden) hidden_gradients(op, c, item, rows, gemm, scratch);
   if (!(op.d_x || op.d_norm_scale || op.d_norm_bias)) return;
-  gemm.multiply(c.dz, {op.first.weight[item], m, true}, rows, k, m, c.du);
+  gemm.multiply({c.dz, rounding_for(op.x)}, {op.first.weight[item], m, true}, rows, k, m, c.du);
   for (Index r = 0; op.d_x && r < rows; ++r) {
     float* d_x = norm ? row_for(op.d_x[item + r], k, spare) : c.du[r];
     if (norm) norm.gradient(c.du[r], c.standard[r], inverses[r], d_x);
@@ -94,7 +95,7 @@ void row_gradients(const DenseBackward& op, const Chunk& c, Index item, Index ro
 void add_weight_gradients(const DenseBackward& op, const Chunk& c, Index item, Index rows,
                           Context& context) {
   const Index k = op.inputs, m = op.first.outputs, n = op.last.outputs;
-  ChunkSums sums(rows);
+  ChunkSums sums(rows, rounding_for(op.x));
   sums.add_products(c.u, c.dz, k, m, op.first.d_weight[item], m);
   if (op.has_two) sums.add_products(c.h, c.g, m, n, op.last.d_weight[item], n);
   sums.add_rows(c.dz, {}, m, op.first.d_bias[item]);

@@ -1,6 +1,7 @@
 // Dense layers in 8-bit integers, CPU. int8.h has the arithmetic.
 //
-// Tiling: the weights are rounded and packed once a call, and all tasks share them. A block of them
+// Tiling: the weights are packed once a call, and rounded too if they are floats. All tasks share
+// them. A block of them
 //         stays in L2 while strips of a task's rows pass over it. A row is rounded as a whole, so a
 //         task is short and keeps all of its hidden layer.
 #include "ffi/cpu/int8.h"
@@ -20,11 +21,12 @@ struct Int8Layer {
         weight(inputs, outputs, context.shared(Int8Matrix::floats(inputs, outputs))),
         bias(context.shared(padded(outputs))) {}
 
-  void set_weights(Pointer values, Pointer shifts, Context& context) const {
+  void set_weights(Pointer values, Pointer scales, Pointer shifts, Context& context) const {
     load_row(shifts, outputs, bias);
     auto pack = [&](Index first, Index count, Scratch&) {
       for (Index j = first * kTileColumns; j < (first + count) * kTileColumns; j += kTileColumns) {
-        weight.set_panel(j, {values + j, outputs});
+        const Rows panel{values + j, outputs};
+        scales ? weight.set_panel(j, panel, scales + j) : weight.set_panel(j, panel);
       }
     };
     context.parallel_ranges(ceil_div(outputs, kTileColumns), inputs * kTileColumns, pack);
@@ -54,21 +56,21 @@ struct Int8Layer {
   }
 };
 
-// Calls `body(part, codes, scratch)` on parts of the `run` rows from `item`, rounded for `layer`.
+// Calls `body(part, codes, scratch)` on parts of the `run` rows from `item`, rounded.
 // A task keeps `row_floats` for each of its rows.
 template <class Body>
-void in_rounded_parts(const DenseInput& op, const Int8Layer& layer, Index item, Index run,
-                      Index row_floats, Index outputs, Context& context, const Body& body) {
+void in_rounded_parts(const DenseInput& op, Index item, Index run, Index row_floats, Index outputs,
+                      Context& context, const Body& body) {
   const Index fitting = max(min(16, 12288 / max(row_floats, 1)), 2) * kTileRows;
   const Index height = min(fitting, round_up(ceil_div(run, context.threads()), kTileRows));
   context.parallel_for(ceil_div(run, height), [&](Index task, Scratch& scratch) {
     const Part part{item + task * height, min(height, run - task * height), 0, outputs};
     const Norm norm(op.norm_scale[item], op.norm_bias[item], op.inputs, op.eps, scratch);
-    const Tile codes = layer.weight.take_codes(part.count, scratch);
+    const Tile codes = take_tile(part.count, rounded_floats(op.inputs), scratch);
     float* row = scratch.take(padded(op.inputs));
     for (Index r = 0; r < part.count; ++r) {
       if (norm) norm.apply(op.x[part.first + r], row);
-      layer.weight.round(norm ? row : read_row(op.x[part.first + r], op.inputs, row), codes[r]);
+      round_row(norm ? row : read_row(op.x[part.first + r], op.inputs, row), op.inputs, codes[r]);
     }
     body(part, codes, scratch);
   });
@@ -79,31 +81,31 @@ void in_rounded_parts(const DenseInput& op, const Int8Layer& layer, Index item, 
 void run_in_int8(const Linear& op, Index run, Context& context) {
   Int8Layer layer(op.inputs, op.outputs, context);
   for (Index item = 0; item < op.items; item += run) {
-    layer.set_weights(op.weight[item], op.bias[item], context);
+    layer.set_weights(op.weight[item], op.scale[item], op.bias[item], context);
     auto finish = [&](Part part, Tile codes, Scratch& scratch) {
       layer.apply(codes, part.count, op.activation, stage_residual(op.residual, part, scratch),
                   {op.out[part.first], op.outputs}, scratch);
     };
-    in_rounded_parts(op, layer, item, run, op.inputs, op.outputs, context, finish);
+    in_rounded_parts(op, item, run, op.inputs, op.outputs, context, finish);
   }
 }
 
 void run_in_int8(const Mlp& op, Index run, Context& context) {
   Int8Layer up(op.inputs, op.hidden, context), down(op.hidden, op.outputs, context);
   for (Index item = 0; item < op.items; item += run) {
-    up.set_weights(op.weight1[item], op.bias1[item], context);
-    down.set_weights(op.weight2[item], op.bias2[item], context);
+    up.set_weights(op.weight1[item], op.scale1[item], op.bias1[item], context);
+    down.set_weights(op.weight2[item], op.scale2[item], op.bias2[item], context);
     auto finish = [&](Part part, Tile codes, Scratch& scratch) {
       const Tile hidden = take_tile(part.count, op.hidden, scratch);
-      const Tile hidden_codes = down.weight.take_codes(part.count, scratch);
+      const Tile hidden_codes = take_tile(part.count, rounded_floats(op.hidden), scratch);
       up.apply(codes, part.count, op.activation, {}, {pointer_to(hidden.data), hidden.stride},
                scratch);
-      for (Index r = 0; r < part.count; ++r) down.weight.round(hidden[r], hidden_codes[r]);
+      for (Index r = 0; r < part.count; ++r) round_row(hidden[r], op.hidden, hidden_codes[r]);
       down.apply(hidden_codes, part.count, Activation::kNone,
                  stage_residual(op.residual, part, scratch), {op.out[part.first], op.outputs},
                  scratch);
     };
-    in_rounded_parts(op, up, item, run, max(op.inputs, op.hidden), op.outputs, context, finish);
+    in_rounded_parts(op, item, run, max(op.inputs, op.hidden), op.outputs, context, finish);
   }
 }
 

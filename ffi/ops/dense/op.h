@@ -24,15 +24,23 @@ struct DenseInput {
         is_int8(call.int8(inputs)) {
     call.require(!norm_scale == !norm_bias, "`norm_scale` and `norm_bias` come together");
   }
+
+  // A weight that has been rounded before comes as int8 codes, with a scale for each column.
+  Tensor weight_of(Call& call, const char* name, const char* scale, const char* axes) const {
+    if (!call.has_input(scale)) return call.input(name, axes);
+    call.require(is_int8, "a weight with a scale needs `int8`");
+    return call.codes(name, axes);
+  }
 };
 
 struct LinearInput : DenseInput {
-  Tensor weight, bias, residual;
+  Tensor weight, scale, bias, residual;
   Index outputs;
 
   explicit LinearInput(Call& call)
       : DenseInput(call),
-        weight(call.input("weight", "kn")),
+        weight(weight_of(call, "weight", "scale", "kn")),
+        scale(call.optional_input("scale", "n")),
         bias(call.optional_input("bias", "n")),
         residual(call.optional_input("residual", "n")),
         outputs(call.size('n')) {}
@@ -45,14 +53,16 @@ struct Linear : LinearInput {
 };
 
 struct MlpInput : DenseInput {
-  Tensor weight1, bias1, weight2, bias2, residual;
+  Tensor weight1, scale1, bias1, weight2, scale2, bias2, residual;
   Index hidden, outputs;
 
   explicit MlpInput(Call& call)
       : DenseInput(call),
-        weight1(call.input("weight1", "km")),
+        weight1(weight_of(call, "weight1", "scale1", "km")),
+        scale1(call.optional_input("scale1", "m")),
         bias1(call.optional_input("bias1", "m")),
-        weight2(call.input("weight2", "mn")),
+        weight2(weight_of(call, "weight2", "scale2", "mn")),
+        scale2(call.optional_input("scale2", "n")),
         bias2(call.optional_input("bias2", "n")),
         residual(call.optional_input("residual", "n")),
         hidden(call.size('m')),

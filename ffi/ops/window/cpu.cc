@@ -4,6 +4,8 @@
 // Tiling: a few whole windows make a tile, which stays in L1 and L2 throughout. It is transposed on
 //         the way in and out; see panels.h. A token's result never depends on its neighbours in
 //         the tile, so how windows are dealt to tasks cannot change a bit.
+//         Swin's shifted windows wrap around the map, so a shift adds no windows. Tokens from
+//         opposite edges then share a window, and are masked from one another.
 #include "ffi/ops/window/cpu_block.h"
 
 namespace jaxops::JAXOPS_VARIANT {
@@ -14,22 +16,27 @@ Index windows_per_tile(const WindowLayer& op) {
   return ceil_div(op.cell() == 2 ? 4 * kTileColumns : max(64, kTileColumns), op.tokens());
 }
 
+int windows_along(const WindowLayer& op, WindowAxis axis) {
+  if (op.border() == Border::kMasked) axis.offset = 0;
+  return axis.windows();
+}
+
 // The tokens of a tile, window by window.
 struct Places {
   Index windows;
   Index *sources, *targets;  // Pixels, or -1 for none.
-  Presence* presence;
+  TokenStates states;
 };
 
 class Worker {
  public:
-  Worker(const WindowWeights& weights, Index item, Scratch& scratch)
+  Worker(const WindowWeights& weights, Index item, Index windows_in_tile, Scratch& scratch)
       : w_(weights),
         op_(weights.op),
         item_(item),
         across_(op_.axis(0, item)),
         down_(op_.axis(1, item)),
-        most_(windows_per_tile(op_) * op_.tokens()),
+        most_(windows_in_tile * op_.tokens()),
         stride_(tile_stride(most_ + kLanes)),
         quarter_(round_up(op_.channels, kGroup)) {
     const Index fine =
@@ -45,14 +52,18 @@ class Worker {
       cells_out_ = cells_in_.from(coarse, 0);
       cell_rows_ = take_tile(cells, coarse, scratch);
     }
-    auto* indices = reinterpret_cast<Index*>(scratch.take(9 * most_));
-    auto* states = reinterpret_cast<Presence*>(indices + 4 * most_);
-    now_ = {0, indices, indices + most_, states};
-    next_ = {0, indices + 2 * most_, indices + 3 * most_, states + most_};
+    auto* indices = reinterpret_cast<Index*>(scratch.take(8 * most_));
+    const Tile states = take_tile(4, most_ + kLanes, scratch);
+    copy({}, 4 * states.stride, pointer_to(states.data));
+    now_ = {0, indices, indices + most_, {states[0], reinterpret_cast<bool*>(states[1])}};
+    next_ = {0,
+             indices + 2 * most_,
+             indices + 3 * most_,
+             {states[2], reinterpret_cast<bool*>(states[3])}};
   }
 
   void run(Index first, Index end, Scratch& scratch) {
-    end = min(end, Index{across_.windows()} * down_.windows());
+    end = min(end, Index{windows_along(op_, across_)} * windows_along(op_, down_));
     float scales[] = {1.0f, 1.0f};
     if (op_.branch_scales) copy(op_.branch_scales[item_], 2, pointer_to(scales));
     Block block(w_, stride_, scales, scratch);
@@ -70,7 +81,7 @@ class Worker {
           prefetch_token(fetched);
         }
       };
-      op_.heads ? block.run(x_, now_.windows, now_.presence, fetch_ahead) : fetch_ahead(1, 1);
+      op_.heads ? block.run(x_, now_.windows, now_.states, fetch_ahead) : fetch_ahead(1, 1);
       store_tile();
     }
   }
@@ -80,24 +91,23 @@ class Worker {
   Index input_width() const { return op_.features ? op_.features : op_.channels; }
 
   void locate(Index first, Index windows, Places& places) const {
-    const Index per_row = across_.windows();
+    const int per_row = windows_along(op_, across_), per_column = windows_along(op_, down_);
     const bool reflects = op_.border() == Border::kReflected;
-    const bool masks = op_.border() == Border::kMasked;
+    const bool wraps = op_.border() == Border::kMasked;
     places.windows = max(windows, 0);
     for (Index window = first, j = 0; window < first + windows; ++window) {
       const int top = down_.place(static_cast<int>(window / per_row), 0);
       const int left = across_.place(static_cast<int>(window % per_row), 0);
-      for (int y = top; y < top + op_.window; ++y) {
-        for (int x = left; x < left + op_.window; ++x, ++j) {
-          const Index pixel = Index{y} * op_.columns + x;
-          places.sources[j] = places.targets[j] = pixel;
-          places.presence[j] = Presence::kInside;
-          if (down_.has(y) && across_.has(x)) continue;
+      for (int row = top; row < top + op_.window; ++row) {
+        for (int column = left; column < left + op_.window; ++column, ++j) {
+          const int y = wraps && row < 0 ? row + per_column * op_.window : row;
+          const int x = wraps && column < 0 ? column + per_row * op_.window : column;
+          places.states.regions[j] = static_cast<float>(2 * (y != row) + (x != column));
+          places.sources[j] = places.targets[j] = Index{y} * op_.columns + x;
+          if ((places.states.inside[j] = down_.has(y) && across_.has(x))) continue;
           places.targets[j] = -1;
           places.sources[j] =
               reflects ? Index{down_.source(y)} * op_.columns + across_.source(x) : -1;
-          const bool is_masked = masks && !(down_.has_padded(y) && across_.has_padded(x));
-          places.presence[j] = is_masked ? Presence::kMasked : Presence::kPadding;
         }
       }
     }
@@ -269,8 +279,14 @@ class Preparation {
 }  // namespace
 
 void run(const WindowLayer& op, Context& context) {
-  const Index run = shared_run(op.matrices, op.vectors, op.table), step = windows_per_tile(op);
-  const Index tiles = ceil_div(Index{op.most_windows(0)} * op.most_windows(1), step);
+  const Index run = shared_run(op.matrices, op.vectors, op.table);
+  auto most = [&](int axis) -> Index {
+    const bool wraps = op.border() == Border::kMasked;
+    return wraps ? windows_along(op, op.axis(axis, 0)) : op.most_windows(axis);
+  };
+  const Index windows = most(0) * most(1);
+  const Index step = min(windows_per_tile(op), ceil_div(run * windows, context.threads()));
+  const Index tiles = ceil_div(windows, step);
   // Long enough to prefetch from one tile to the next, and short enough to even out the threads.
   const Index length = min(min(tiles, 32), ceil_div(run * tiles, 16 * context.threads()));
   const Index tasks = ceil_div(tiles, length);
@@ -279,7 +295,8 @@ void run(const WindowLayer& op, Context& context) {
     const WindowWeights weights = prepare(first);
     context.parallel_for(run * tasks, [&](Index task, Scratch& scratch) {
       const Index start = task % tasks * length * step;
-      Worker(weights, first + task / tasks, scratch).run(start, start + length * step, scratch);
+      Worker(weights, first + task / tasks, step, scratch)
+          .run(start, start + length * step, scratch);
     });
   }
 }

@@ -78,8 +78,10 @@ class Panels {
 
 class Engine {
  public:
-  Engine(const Panels& panels, const TilePlan& plan, Scratch& scratch)
-      : panels_(panels), transposed_(take_tile(plan.head, plan.side, scratch)) {}
+  Engine(const Panels& panels, const TilePlan& plan, Rounding rounding, Scratch& scratch)
+      : panels_(panels),
+        rounding_(rounding),
+        transposed_(take_tile(plan.head, plan.side, scratch)) {}
 
   template <int N, class Body>
   JAXOPS_INLINE void each(int rows, int columns, const Body& body) const {
@@ -108,9 +110,10 @@ class Engine {
   template <bool kLeftTransposed, bool kRightTransposed>
   void multiply(Tile a, Tile b, Tile out, int rows, int columns, int depth, bool adds) const {
     if (kRightTransposed) transpose_tile(b, columns, depth, transposed_);
-    const Product product{
+    Product product{
         a.data,  a.stride,           rows, depth, kRightTransposed ? transposed_ : b, out,
         nullptr, adds ? out : Tile{}};
+    product.rounding = rounding_;
     JAXOPS_VARIANT::multiply<kLeftTransposed ? Form::kByColumns : Form::kByRows>(product, columns);
   }
 
@@ -138,6 +141,7 @@ class Engine {
 
  private:
   const Panels& panels_;
+  const Rounding rounding_;
   const Tile transposed_;
 };
 
@@ -160,6 +164,7 @@ void run(const WindowBlockBackward& op, Context& context) {
        wanted(op.d_table, Index{op.heads} * plan.side * plan.side), wanted(op.d_branch_scales, 2)},
       parts);
   const Panels panels(op, context);
+  const Rounding rounding = op.rounds_to_fp8() ? Rounding::kNone : rounding_for(op.x);
   const PackedLayer layers[] = {op.qkv, op.projection, op.up, op.down};
   const Index depths[] = {plan.channels, plan.inner, plan.channels, plan.hidden};
 
@@ -174,7 +179,7 @@ void run(const WindowBlockBackward& op, Context& context) {
       };
       const WeightSums sums{sum(op.d_matrices, 0), sum(op.d_vectors, 1), sum(op.d_table, 2),
                             sum(op.d_branch_scales, 3)};
-      Engine engine(panels, plan, scratch);
+      Engine engine(panels, plan, rounding, scratch);
       float* memory = scratch.take(plan.size);
       for (Index i = part * length; i < min((part + 1) * length, run * tiles); ++i) {
         BlockGradient<Engine>(engine, op, plan, first + i / tiles, memory, sums).run(i % tiles);

@@ -12,19 +12,21 @@ struct WindowWeights {
   const WindowLayer& op;
   const float *matrices, *vectors;
   Tile table;  // By head and key, with lanes along the queries. Null if there is none.
+  Rounding rounding =
+      op.rounds_to_fp8() ? Rounding::kNone : rounding_for(op.low ? op.coarse : op.x);
 
   bool is_fp8() const { return op.rounds_to_fp8(); }
+
+  Product rounded(Product p) const {
+    p.rounding = rounding;
+    return p;
+  }
 
   // `rows` of a layer's outputs from `first` on, with their bias.
   Product product(const PackedLayer& layer, Index first, Index rows, Tile in, Index depth,
                   Tile out) const {
-    return {matrices + layer.matrix + first * kGroup,
-            layer.lines * kGroup,
-            rows,
-            depth,
-            in,
-            out,
-            vectors + layer.bias + first};
+    return rounded({matrices + layer.matrix + first * kGroup, layer.lines * kGroup, rows, depth, in,
+                    out, vectors + layer.bias + first});
   }
 
   // What an "fp8" layer does to a factor, and to what it keeps in f16.
@@ -36,8 +38,12 @@ struct WindowWeights {
   }
 };
 
-// What the block needs to know of a token.
-enum class Presence : char { kInside, kPadding, kMasked };
+// What the block needs to know of each token.
+struct TokenStates {
+  float*
+      regions;   // Tokens attend only within their own. A window with several does not start in 0.
+  bool* inside;  // Whether it lies in the map.
+};
 
 class Block {
  public:
@@ -73,11 +79,11 @@ class Block {
   // Replaces `x` with the block's result. Now and then it calls `idle(share, whole)`, with shares
   // that add up to the whole.
   template <class Idle>
-  void run(Tile x, Index windows, const Presence* presence, const Idle& idle) {
+  void run(Tile x, Index windows, TokenStates states, const Idle& idle) {
     const Index tokens = windows * op_.tokens(), results = op_.pools ? tokens / 4 : tokens;
     normalize(0, x, op_.channels, tokens, normed_);
     for (Index j = 0; j < tokens && op_.border() != Border::kReflected; ++j) {
-      if (presence[j] == Presence::kInside) continue;
+      if (states.inside[j]) continue;
       for (Index c = 0; c < op_.channels; ++c) normed_[c][j] = 0.0f;
     }
     if (op_.pools) {
@@ -85,14 +91,14 @@ class Block {
           w_.product(op_.shortcut, 0, op_.outputs, normed_, op_.channels, head_), tokens);
       pool(head_, op_.outputs, windows, x);
     }
-    for (Index head = 0; head < op_.heads; ++head) attend(head, windows, presence);
+    for (Index head = 0; head < op_.heads; ++head) attend(head, windows, states);
     w_.to_fp8(attended_, inner_, results);
 
     for (Index j = 0; j < results; j += kTileColumns) {
       const Index count = min(kTileColumns, results - j);
       const Tile own = x.from(0, j);
       idle(count, results);
-      if (is_dropped(presence + j, count)) continue;
+      if (is_dropped(states.inside + j, count)) continue;
       add_branch(0, w_.product(op_.projection, 0, op_.outputs, attended_.from(0, j), inner_, own),
                  count);
       feed_forward(own, count);
@@ -106,8 +112,8 @@ class Block {
   bool is_softmax() const { return op_.weighting() == Weighting::kSoftmax; }
 
   // Whether none of `count` tokens has a result, as in the rows of a window above or below the map.
-  bool is_dropped(const Presence* presence, Index count) const {
-    return !op_.pools && !__builtin_memchr(presence, static_cast<int>(Presence::kInside), count);
+  bool is_dropped(const bool* inside, Index count) const {
+    return !op_.pools && !__builtin_memchr(inside, true, count);
   }
 
   void add_branch(int branch, Product product, Index columns) const {
@@ -183,7 +189,7 @@ class Block {
     return 1.0f / sum_rows(keys, score);
   }
 
-  void attend(Index head, Index windows, const Presence* presence) {
+  void attend(Index head, Index windows, TokenStates states) {
     const Index d = op_.head_width, keys = op_.tokens(), tokens = windows * keys;
     const Index queries = op_.pools ? keys / 4 : keys;
     for (Index part = 0; part < op_.parts; ++part) {
@@ -202,29 +208,30 @@ class Block {
     const Tile table = w_.table.data ? w_.table.from(head * keys, 0) : Tile{};
     for (Index window = 0; window < windows; ++window) {
       const Index first = window * keys;
-      const Presence* states = presence + first;
-      const bool masks = __builtin_memchr(states, static_cast<int>(Presence::kMasked), keys);
+      const float* regions = states.regions + first;
+      const bool masks = regions[0] != 0.0f;
       for (Index j = 0; j < queries; j += kTileColumns) {
         const Index count = min(kTileColumns, queries - j), column = window * queries + j;
-        if (is_dropped(presence + column, count)) continue;
+        if (is_dropped(states.inside + column, count)) continue;
         const Tile start = table.data ? table.from(0, j) : Tile{};
         Product mix{v.data + first, v.stride, d,
                     keys,           start,    attended_.from(head * head_rows_, column)};
         float inverses[kTileColumns];
         if (op_.parts > 1) {
-          multiply<Form::kByColumns>(
-              {k.data + first, k.stride, keys, d, q.from(0, column), panel_, nullptr, start},
-              count);
+          multiply<Form::kByColumns>(w_.rounded({k.data + first, k.stride, keys, d,
+                                                 q.from(0, column), panel_, nullptr, start}),
+                                     count);
           for (Index i = 0; i < count; i += kLanes) {
             for (Index key = 0; masks && key < keys; ++key) {
-              if (states[key] == Presence::kMasked) store(panel_[key] + i, splat(-kInfinity));
+              const Mask sees = load(regions + j + i) == regions[key];
+              store(panel_[key] + i, sees ? load(panel_[key] + i) : splat(-kInfinity));
             }
             store(inverses + i, weigh(panel_.from(0, i)));
           }
           mix.b = panel_;
           mix.factors = inverses;
         }
-        multiply<Form::kByRows>(mix, count);
+        multiply<Form::kByRows>(w_.rounded(mix), count);
       }
     }
   }

@@ -22,6 +22,7 @@ from jaxops.models.sam2._network import Network
 from jaxops.models.sam2._prompt_encoder import PromptEncoder
 from jaxops.models.sam2._types import Sam2Features
 from jaxops.nn._attention import split_channels
+from jaxops.ops._int8 import as_floats
 
 
 @pytree
@@ -51,11 +52,11 @@ class FewQueries:
         attend, heads = self.attend, self.attend.heads
         q = split_channels(attend.query(q), heads)
         wide = jnp.einsum(
-            "thd,chd->thc", q, split_channels(attend.key.weight, heads).astype(q.dtype)
+            "thd,chd->thc", q, split_channels(as_floats(attend.key.weight), heads).astype(q.dtype)
         )
         queries, scale = lax.collapse(wide, 0, 2)[:, None], q.shape[-1] ** -0.5
         mixed = ops.attention(queries, k[:, None], v[:, None], scale=scale).reshape(wide.shape)
-        to_values = split_channels(attend.value.weight, heads).astype(q.dtype)
+        to_values = split_channels(as_floats(attend.value.weight), heads).astype(q.dtype)
         values = lax.collapse(jnp.einsum("thc,chd->thd", mixed, to_values), 1)
         return attend.output(added(values, attend.value.bias), residual=residual)
 
@@ -92,7 +93,7 @@ class FewKeys:
             for x in attend.query
         )
         weights = lax.collapse(ops.softmax(split_channels(ops.linear(q, weight, bias), heads)), 1)
-        outputs = attend.output.weight.reshape(*v.shape[1:], -1).astype("f4")
+        outputs = as_floats(attend.output.weight).reshape(*v.shape[1:], -1).astype("f4")
         mixing = lax.collapse(jnp.einsum("thd,hdc->htc", v, outputs), 0, 2)
         return ops.linear(weights, mixing, attend.output.bias, residual=residual)
 

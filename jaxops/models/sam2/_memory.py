@@ -1,5 +1,6 @@
 """What a tracked frame leaves for later ones, and how those read it. Written for one object."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from jaxops._core.pytree import pytree
 from jaxops.models.sam2._settings import Settings
 from jaxops.nn._dense import composed, with_last_gain
 from jaxops.nn._positions import paired_rates
+from jaxops.ops._int8 import as_floats
 from jaxops.ops._memory_attention import axial_tables
 
 _POSITION_WEIGHT = 0.1  # Of the sine positions in the queries.
@@ -52,7 +54,7 @@ class MemoryLayer:
             jax.random.split(key, 3),
             partial(nn.LayerNorm.init, None, s.width, eps=_ATTENTION_EPS),
         )
-        return cls(
+        layer = cls(
             norm(),
             norm(),
             norm(),
@@ -60,30 +62,37 @@ class MemoryLayer:
             nn.MultiHeadAttention.init(keys[1], s.width, heads=1, source_channels=s.memory_width),
             nn.Mlp.init(keys[2], s.width, s.memory_mlp, activation="relu"),
         )
+        return nn.with_int8(layer, s.int8)
 
     def __call__(
         self, x: Array, bank: Bank, maps: int, angles: list[Array], tables: list[Array]
     ) -> Array:
         """The rotary embedding comes as `angles` by row and by column, and as their `tables`."""
 
-        def rotate(head: Array) -> Array:
-            return ops.rope(head[:, 0], *tables)[:, None]
-
-        block = nn.TransformerBlock(self.within_norm, self.within, self.mlp_norm, self.mlp)
-        x, across = block.attend(x, rotate=rotate), self.across
+        x, across = self._attend_within(x, tables), self.across
         # A query's weights sum to 1, so the narrow values can be projected after they are mixed.
         mixed = ops.memory_attention(
             ops.rope(across.query(x, norm=self.across_norm), *tables),
             bank.located,
             bank.values,
-            across.key.weight,
+            as_floats(across.key.weight),
             across.key.bias,
             row_angles=angles[0],
             column_angles=angles[1],
             maps=maps,
             key_valid=bank.valid,
+            int8=across.key.int8,
         )
-        return block.feed_forward(composed(across.value, across.output)(mixed, residual=x))
+        x = composed(across.value, across.output)(mixed, residual=x)
+        return self.mlp(x, norm=self.mlp_norm, residual=x)
+
+    def _attend_within(self, x: Array, tables: list[Array]) -> Array:
+        """With one head, the output's projection can be folded into that of the values."""
+        within, normed = self.within, self.within_norm(x)
+        q, k = (ops.rope(layer(normed), *tables) for layer in (within.query, within.key))
+        v = replace(composed(within.value, within.output), int8=within.value.int8)(normed)
+        row = jnp.stack([q, k, v], 1)[None, :, :, None]
+        return x + ops.window_attention(row, (1, len(x)), int8=within.key.int8)[0, :, 0]
 
 
 @pytree

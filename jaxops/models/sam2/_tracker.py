@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Bool
 from numpy.typing import ArrayLike
 
+from jaxops import nn
 from jaxops._core import options
 from jaxops._core.selection import Implementation, resolve, scope
 from jaxops.media._picture import as_picture
@@ -41,6 +42,7 @@ class Tracker:
         video_parts(sam)
         resolve(implementation)
         self._sam, self._progress, self._implementation = sam, progress, implementation
+        self._packed = nn.pack_int8(sam)
         self._latest: tuple[int, EncodedImage] | None = None
 
     @property
@@ -127,10 +129,10 @@ class Tracker:
         with scope(self._implementation):
             if not isinstance(frame, EncodedImage):
                 pixels: Any = to_pixels(frame, settings.size).astype(settings.dtype)
-                frame = EncodedImage(self._sam.encode(pixels), size)
+                frame = EncodedImage(self._packed.encode(pixels), size)
             for batch in _batches(states, prompts):
                 tracked = _track_together(
-                    self._sam,
+                    self._packed,
                     [states[name] for name in batch],
                     [prompts[name] for name in batch],
                     frame.features,

@@ -75,7 +75,7 @@ ATTENTION = {
         attention("tiles", (), 530, 410, 2, 32, 80, scale=0.3),
         attention("causal", (2,), 261, 230, 1, 16, 16, is_causal=True),
         attention("causal-wide", (), 70, 400, 2, 9, 5, is_causal=True, bias=normal(400)),
-        attention("sparse", (3,), 19, 700, 1, 64, 8, key_valid=flags(3, 700, rate=0.004)),
+        attention("sparse", (3,), 19, 800, 1, 64, 8, key_valid=flags(3, 800, rate=0.002)),
         attention("tiled-mask", (), 67, 401, 2, 8, 8, bias=normal(2, 67, 401), mask=flags(67, 401)),
         attention("heads-of-128", (), 70, 90, 2, 128, 120),
         attention("memory", (), 16, 200, 1, 256, 64, key_valid=flags(200)),

@@ -18,6 +18,7 @@ from jaxops._core.selection import Implementation, scope
 from jaxops._core.sharding.placement import align, gathered
 from jaxops._core.signature import FLOAT_NAMES, FP8, as_array, as_typed
 from jaxops.ops._fp8 import WITH_FP8
+from jaxops.ops._int8 import Int8Weight, as_floats
 from jaxops.ops._samples import window as samples
 from jaxops.ops._window import parts
 from jaxops.ops._window.declare import check, declare, pack
@@ -122,10 +123,11 @@ _window_block: Callable[..., Any] = declare(
 class WindowWeights:
     """What `pack_window_weights` makes. The leaves' layout may change between releases."""
 
-    _matrices: Array
+    _matrices: Array | None
     _vectors: Array
     _table: Array | None
     _layout: Layout = static()
+    _rounded: dict[str, Int8Weight] | None = None  # If given, these take the matrices' place.
 
 
 def kind_code(op: str, kind: Any) -> int:
@@ -237,8 +239,12 @@ def pack_window_weights(
         dtype = jnp.dtype(dtype)
         allowed = WITH_FP8 if code == FP8_KIND else WITH_FP8[:-1]
         _require(dtype.name in allowed, f"`dtype` must be one of {allowed}, got {dtype}")
+    rounded = {name: w for name, (w, _) in pairs.items() if isinstance(w, Int8Weight)}
+    pairs = {name: (as_floats(weight), bias) for name, (weight, bias) in pairs.items()}
     layout = _layout(code, window, heads, pairs, table, eps)
     matrices, vectors, table = pack(layout, dtype, pairs, table)
+    if rounded.keys() == layout.layers().keys() and code in (SWIN, HIERA):
+        return WindowWeights(None, vectors, table, layout, rounded)
     return WindowWeights(matrices, vectors, table, layout)
 
 
@@ -260,7 +266,11 @@ def _in_int8(weights: WindowWeights, shift: tuple, x: Array, offset: Any, scales
     batch, weights = x.shape[:-3], gathered(weights)
 
     def one_map(x: Array, given: dict[str, Array]) -> Array:
-        packed = {"matrices": weights._matrices, "vectors": weights._vectors}
+        packed = {
+            "matrices": weights._matrices,
+            "rounded": weights._rounded,
+            "vectors": weights._vectors,
+        }
         form = {"shift": shift, "round_output": True, "factor_dtype": x.dtype}
         stages = Stages(
             x, table=weights._table, **packed, **given, **form, **asdict(weights._layout)
@@ -325,6 +335,10 @@ def window_block(
         if x.size:
             with scope(implementation):
                 return _in_int8(weights, shift, x, traced, branch_scales)
+    if weights._matrices is None:
+        _require(int8, "weights from `nn.pack_int8` need `int8=True`")
+        size = (side // (1 + layout.pools) for side in x.shape[-3:-1])
+        return jnp.zeros((*x.shape[:-3], *size, layout.outputs), x.dtype)
     return _window_block(
         x,
         coarse,

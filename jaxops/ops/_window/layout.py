@@ -115,8 +115,10 @@ class Layout:
 
     def unpack(self, matrices: Array, vectors: Array) -> dict[str, Any]:
         """The inverse of `pack`, with zeros for a bias that was left out."""
-        pairs: dict[str, list] = {name: [None, None] for name, _, _ in self.vectors()}
-        layers, sizes = self.layers(), self.vectors()
+        return self.with_vectors(self.unpack_matrices(matrices), vectors)
+
+    def unpack_matrices(self, matrices: Array) -> dict[str, Array]:
+        layers, weights = self.layers(), {}
         lines = [inputs.size // GROUP * outputs.size for inputs, outputs in layers.values()]
         for (name, (inputs, outputs)), slabs in zip(
             layers.items(), jax.lax.split(matrices, lines), strict=True
@@ -124,7 +126,13 @@ class Layout:
             weight = slabs.reshape(-1, outputs.size, GROUP).swapaxes(1, 2)
             weight = weight.reshape(inputs.number, padded(inputs.width), outputs.number, -1)
             weight = weight[:, : inputs.width, :, : outputs.width]
-            pairs[name][0] = weight.reshape(inputs.number * inputs.width, -1)
+            weights[name] = weight.reshape(inputs.number * inputs.width, -1)
+        return weights
+
+    def with_vectors(self, weights: Mapping[str, Any], vectors: Array) -> dict[str, Any]:
+        """Each layer's weight and bias, and each norm's scale and bias."""
+        sizes = self.vectors()
+        pairs = {name: [weights.get(name), None] for name, _, _ in sizes}
         pieces = jax.lax.split(vectors, [runs.size for _, _, runs in sizes])
         for (name, i, runs), piece in zip(sizes, pieces, strict=True):
             pairs[name][i] = piece.reshape(runs.number, -1)[:, : runs.width].ravel()

@@ -58,7 +58,7 @@ class Stages:
     """The stages of one call, on one map. It takes the op's arguments by name."""
 
     def __init__(self, x: Any = None, coarse: Any = None, **options: Any) -> None:
-        names = ("offset", "branch_scales", "matrices", "vectors", "table")
+        names = ("offset", "branch_scales", "matrices", "vectors", "table", "rounded")
         arrays = {name: options.pop(name, None) for name in names}
         shift, self.rounds_output = options.pop("shift"), options.pop("round_output")
         offset = shift if arrays["offset"] is None else arrays["offset"]
@@ -68,7 +68,8 @@ class Stages:
         self.layout = layout = Layout(**options)
         # An "fp8" layer rounds its factors itself, and its products not at all.
         self.factor_dtype = arrays["matrices"].dtype if layout.kind == FP8_KIND else factor_dtype
-        self.weights = layout.unpack(arrays["matrices"], arrays["vectors"])
+        matrices = arrays["rounded"] or layout.unpack_matrices(arrays["matrices"])
+        self.weights = layout.with_vectors(matrices, arrays["vectors"])
         self.grid = Grid(size, layout.window, [layout.grid_offset(i) for i in offset], layout.cell)
         self.scales, self.table, tokens = arrays["branch_scales"], None, layout.window**2
         if arrays["table"] is not None:

@@ -22,33 +22,31 @@ _FINE, _COARSE = "*b h w c", "*b y x low"
 _TILE = 8  # The side of the squares that the kernel takes.
 
 
-def _is_wide(dtype: Any, **sizes: Any) -> bool:
-    """Every tile reads the whole weight, which is slow once that has outgrown L2."""
-    is_f32 = dtype == "float32" and sizes["kind"] != FP8_KIND
-    return is_f32 and 4 * sizes["channels"] * (sizes["low"] or sizes["merged"]) > 2**18
+def _has_nothing_to_round(dtype: Any, kind: int, is_differentiated: bool, **_: Any) -> bool:
+    """Under a gradient the kernels stay, since only their sums are in a fixed order."""
+    return dtype == "float32" and kind != FP8_KIND and not is_differentiated
 
 
-_WIDE = Rule("cpu", "for an f32 weight of more than 2^18 elements, which outgrows L2", _is_wide)
+_IN_F32 = Rule(
+    "cpu",
+    "in f32 with no gradient, where the kernel's transposes cost more than it fuses",
+    _has_nothing_to_round,
+)
 _ONE_PRODUCT = Rule(
     "gpu",
     "under a gradient or without FP8, where it is little more than one product",
     lambda kind, is_differentiated, **_: kind != FP8_KIND or is_differentiated,
 )
-_stage = partial(declare, gpu_gain="for FP8, since plain JAX holds those values in f32")
-_patch_merge = _stage(
-    "patch_merge", {"x": _FINE}, ("merged",), samples.PATCH_MERGE, rules=[_WIDE, _ONE_PRODUCT]
+_stage = partial(
+    declare,
+    rules=[_IN_F32, _ONE_PRODUCT],
+    gpu_gain="for FP8, since plain JAX holds those values in f32",
 )
+_patch_merge = _stage("patch_merge", {"x": _FINE}, ("merged",), samples.PATCH_MERGE)
 _patch_expand = _stage(
-    "patch_expand",
-    {"coarse": _COARSE, "x": _FINE},
-    ("out",),
-    samples.PATCH_EXPAND,
-    ("x",),
-    rules=[_WIDE, _ONE_PRODUCT],
+    "patch_expand", {"coarse": _COARSE, "x": _FINE}, ("out",), samples.PATCH_EXPAND, ("x",)
 )
-_token_embed = _stage(
-    "token_embed", {"x": _FINE}, ("out",), samples.TOKEN_EMBED, rules=[_ONE_PRODUCT]
-)
+_token_embed = _stage("token_embed", {"x": _FINE}, ("out",), samples.TOKEN_EMBED)
 
 
 def _kind(op: str, fp8: bool | None, x: Array, weight: Array) -> int:
