@@ -8,6 +8,7 @@ from skimage import color, data
 
 from benchmarks import sam2
 from benchmarks.report import describe_machine, print_header, print_row
+from benchmarks.runtimes import on_onnx_runtime
 from jaxops import nn
 from jaxops._core.accuracy import relative_error
 from jaxops._core.timing import race
@@ -36,7 +37,7 @@ def _prompts(height: int, width: int) -> dict[str, Prompt]:
 def int8() -> None:
     """Only the encoders differ. One f32 decoder makes all the masks."""
     sam, fast = (Sam2.from_pretrained(scenes.TINY, int8=flag) for flag in (False, True))
-    session = sam2.on_onnx_runtime(sam2.onnx_file_in_int8())
+    session = on_onnx_runtime(sam2.onnx_file_in_int8())
 
     def by_onnx_runtime(photo: np.ndarray) -> EncodedImage:
         maps = session(sam2.planar(to_pixels(photo, 1024)[None]).numpy())

@@ -1,6 +1,5 @@
 """The rows of SAM 2.1 tiny on pictures. Every peer runs transformers' model."""
 
-import sys
 import tempfile
 from collections.abc import Callable
 from functools import cache, partial
@@ -14,7 +13,7 @@ import torch
 from skimage import data
 
 from benchmarks.memory import encoder_gradient
-from benchmarks.report import THREADS
+from benchmarks.runtimes import on_onnx_runtime, on_openvino
 from benchmarks.table import Call, Job, in_bf16, with_compiled
 from jaxops import nn
 from jaxops.media._pixels import to_pixels
@@ -73,24 +72,6 @@ def onnx_file_in_int8() -> Path:
         onnx_file(), file, ["MatMul"], per_channel=True, reduce_range=narrow
     )
     return file
-
-
-def on_onnx_runtime(file: Path) -> Callable[[np.ndarray], Any]:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
-    session = onnxruntime.InferenceSession(file, options, ["CPUExecutionProvider"])
-    return lambda pixels: session.run(None, {"pixels": pixels})
-
-
-def on_openvino(file: Path) -> Callable[[np.ndarray], Any]:
-    sys.modules["openvino_telemetry"] = None  # Or the import would report itself to its makers.
-    import openvino
-
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": THREADS}
-    request = openvino.Core().compile_model(file, "CPU", settings).create_infer_request()
-    return lambda pixels: request.infer(pixels, share_inputs=True, share_outputs=True).to_tuple()
 
 
 def _f32_peers() -> dict[str, Call]:

@@ -10,6 +10,7 @@ import torch
 
 from benchmarks.table import (
     Job,
+    in_bf16,
     normal,
     tensors,
     with_compiled,

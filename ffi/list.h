@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ffi/ops/attention/op.h"
+#include "ffi/ops/boxes/op.h"
 #include "ffi/ops/conv/op.h"
 #include "ffi/ops/deformable/op.h"
 #include "ffi/ops/dense/op.h"
@@ -11,6 +12,7 @@
 #include "ffi/ops/norm/op.h"
 #include "ffi/ops/pool/op.h"
 #include "ffi/ops/rope/op.h"
+#include "ffi/ops/sampling/op.h"
 #include "ffi/ops/window/op.h"
 
 // A family lists a kernel that it has only for the CPU as `JAXOPS_CPU_ONLY(X, name, Op)`.
@@ -29,6 +31,7 @@
 // Calls `X` with each kernel's name, and the struct of its op.h that checks a call.
 #define JAXOPS_KERNELS(X)        \
   JAXOPS_ATTENTION_KERNELS(X)    \
+  JAXOPS_BOX_KERNELS(X)          \
   JAXOPS_CONV_KERNELS(X)         \
   JAXOPS_DEFORMABLE_KERNELS(X)   \
   JAXOPS_DENSE_KERNELS(X)        \
@@ -38,5 +41,6 @@
   JAXOPS_NORM_KERNELS(X)         \
   JAXOPS_POOL_KERNELS(X)         \
   JAXOPS_ROPE_KERNELS(X)         \
+  JAXOPS_SAMPLING_KERNELS(X)     \
   JAXOPS_WINDOW_KERNELS(X)       \
   JAXOPS_TEST_KERNELS(X)

@@ -35,7 +35,7 @@ class Case:
     def __init__(self, sample):
         self.sample, self.op, self.arrays = sample, sample.op, sample.arrays
         self.inputs, self.arguments = sample.inputs, sample.with_arrays
-        self.floats = [i for i, array in enumerate(self.arrays) if array.dtype != "bool"]
+        self.floats = [i for i, x in enumerate(self.arrays) if x.dtype != "bool" and not x.is_fixed]
         kernels = Device.default().library.kernels
         self.has_kernel, self.has_backward = (self.op + end in kernels for end in ("", "_backward"))
 

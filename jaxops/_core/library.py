@@ -13,7 +13,7 @@ from typing import Any
 import jax
 from jax.sharding import make_single_device_sharding
 
-VERSION = "0.2.1"  # See `kVersion` in ffi/common/version.h.
+VERSION = "0.3.0"  # See `kVersion` in ffi/common/version.h.
 
 
 def target_name(kernel: str) -> str:

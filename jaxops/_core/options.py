@@ -41,6 +41,23 @@ def pair(op: str, name: str, value: Any, lowest: int) -> tuple[int, int]:
     return integer(op, name, first, lowest), integer(op, name, second, lowest)
 
 
+def per_axis(
+    op: str, name: str, value: Any, axes: int, lowest: int, highest: int = LARGEST
+) -> tuple[int, ...]:
+    """An integer for each of `axes` axes, or one that stands for all."""
+    values = value if isinstance(value, tuple | list) else [value] * axes
+    if len(values) != axes:
+        raise ValueError(f"{op}: `{name}` must be one value or {axes}, got {len(values)}.")
+    return tuple(integer(op, name, each, lowest, highest) for each in values)
+
+
+def choice(op: str, name: str, value: Any, names: tuple[str, ...]) -> int:
+    """The place of `value` among `names`."""
+    if not isinstance(value, str) or value not in names:
+        raise ValueError(f"{op}: `{name}` must be one of {names}, got {value!r}.")
+    return names.index(value)
+
+
 def real(op: str, name: str, value: Any, lowest: float = -math.inf) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{op}: `{name}` must be a static number, got {value!r}.")

@@ -39,24 +39,27 @@ class Random:
     """An array of normal values, or with the dtype "bool" of flags that are true at rate `mean`.
 
     Attributes:
+      mean: One number, or one for each place along the last axis.
       step: Values are multiples of this, so that every device computes alike with them.
       bounds: They are clipped to these.
       dtype: If it is not that of the call, as coordinates stay f32.
       grows: Whether its first axis is a batch, which a benchmark may make larger.
+      is_fixed: Whether the op gives it no gradient.
     """
 
     shape: Shape
     scale: float = 1.0
-    mean: float = 0.0
+    mean: Any = 0.0
     step: float = 0.0
     bounds: tuple[float, float] = (-np.inf, np.inf)
     dtype: str | None = None
     grows: bool = False
+    is_fixed: bool = False
 
     def draw(self, rng: np.random.Generator, dtype: Any, leading: Shape = ()) -> np.ndarray:
         if self.dtype == "bool":
             return rng.random(leading + self.shape) < self.mean
-        values = self.mean + self.scale * rng.standard_normal(leading + self.shape)
+        values = np.asarray(self.mean) + self.scale * rng.standard_normal(leading + self.shape)
         values = np.round(values / self.step) * self.step if self.step else values
         return np.clip(values, *self.bounds).astype(jnp.dtype(self.dtype or dtype))
 

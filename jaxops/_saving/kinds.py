@@ -21,7 +21,7 @@ BLOCKS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (
         *(nn.Conv2d, nn.GroupNorm, nn.LayerNorm, nn.Linear, nn.Mlp),
-        *(nn.MultiHeadAttention, nn.SelfAttention, nn.TransformerBlock),
+        *(nn.MultiHeadAttention, nn.NeighborhoodAttention, nn.SelfAttention, nn.TransformerBlock),
         *(nn.DeformableAttention, nn.DeformableDecoderLayer, nn.DeformableEncoderLayer),
         *(nn.WindowBlock, nn.WindowNorm, models.WindowUNet),
     )

@@ -14,6 +14,7 @@ from jaxops.nn._deformable import (
 from jaxops.nn._deformable_layers import DeformableDecoderLayer, DeformableEncoderLayer
 from jaxops.nn._dense import Linear, Mlp, pack_int8, with_int8
 from jaxops.nn._dropout import dropout
+from jaxops.nn._neighborhood import NeighborhoodAttention
 from jaxops.nn._norms import GroupNorm, LayerNorm
 from jaxops.nn._positions import flatten_pyramid, sine_positions
 from jaxops.nn._transformer import TransformerBlock
@@ -29,6 +30,7 @@ __all__ = [
     "Linear",
     "Mlp",
     "MultiHeadAttention",
+    "NeighborhoodAttention",
     "PackedWindowBlock",
     "SelfAttention",
     "TransformerBlock",

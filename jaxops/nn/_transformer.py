@@ -1,6 +1,6 @@
 """The transformer block."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -17,6 +17,7 @@ from jaxops._core.selection import Implementation, scope
 from jaxops.nn._attention import MultiHeadAttention, SelfAttention, Window
 from jaxops.nn._dense import Linear, Mlp, with_gain, with_last_gain
 from jaxops.nn._dropout import drop_items, dropout, split_key
+from jaxops.nn._neighborhood import NeighborhoodAttention
 from jaxops.nn._norms import LayerNorm
 from jaxops.ops._math import Activation
 
@@ -57,7 +58,7 @@ class TransformerBlock:
     """
 
     attention_norm: LayerNorm
-    attention: SelfAttention | MultiHeadAttention
+    attention: SelfAttention | MultiHeadAttention | NeighborhoodAttention
     mlp_norm: LayerNorm
     mlp: Mlp
     shortcut: Linear | None = None
@@ -83,6 +84,8 @@ class TransformerBlock:
         layer_scale: float | None = None,
         window: Window = None,
         pool_to: int | None = None,
+        kernel_size: Sequence[int] | None = None,
+        dilation: int | Sequence[int] = 1,
         dropout: float = 0.0,
         attention_dropout: float = 0.0,
         drop_rate: float = 0.0,
@@ -95,6 +98,7 @@ class TransformerBlock:
           bias: False leaves out the biases of all layers and norms.
           layer_scale: What the gains start at. Unless it is given, there are none.
           window, pool_to: See `SelfAttention`. Hiera's blocks have them.
+          kernel_size, dilation: Give it a `NeighborhoodAttention`, as in NAT and DiNAT.
           dropout: The rate for the MLP's hidden layer and for each branch's result.
           attention_dropout: The rate for the attention weights.
           drop_rate: That of stochastic depth.
@@ -102,8 +106,18 @@ class TransformerBlock:
         if pool_to is not None and not options.flag(_NAME, "norm_first", norm_first):
             raise ValueError(f"{_NAME}: `pool_to` needs `norm_first`.")
         keys, width = jax.random.split(key, 3), channels if pool_to is None else pool_to
-        form: dict[str, Any] = {"heads": heads, "window": window, "pool_to": pool_to, "bias": bias}
-        attention = SelfAttention.init(keys[0], channels, dropout=attention_dropout, **form)
+        form: dict[str, Any] = {"heads": heads, "bias": bias}
+        attention: SelfAttention | NeighborhoodAttention
+        if kernel_size is None and dilation == 1:
+            form |= {"window": window, "pool_to": pool_to, "dropout": attention_dropout}
+            attention = SelfAttention.init(keys[0], channels, **form)
+        elif window is None and pool_to is None and not attention_dropout:
+            form |= {"kernel_size": kernel_size, "dilation": dilation}
+            attention = NeighborhoodAttention.init(keys[0], channels, **form)
+        else:
+            raise ValueError(
+                f"{_NAME}: a `kernel_size` takes no `window`, `pool_to` or `attention_dropout`."
+            )
         hidden = 4 * width if hidden is None else hidden
 
         def gain() -> Array | None:
@@ -140,7 +154,7 @@ class TransformerBlock:
         implementation: Implementation = None,
         **attention: Any,
     ) -> Float[Array, "*b n c"]:
-        """Runs the block on sequences or, if its attention has a `window`, on maps.
+        """Runs the block on sequences or, if it has a `window` or a `kernel_size`, on maps.
 
         Args:
           key: Turns dropout and stochastic depth on.
@@ -172,7 +186,10 @@ class TransformerBlock:
         return self.attention.window if isinstance(self.attention, SelfAttention) else None
 
     def _sublayer(self, branch: Callable, norm: LayerNorm, skip: Array, key: Array | None) -> Array:
-        rates = self.dropout, self.drop_rate, 2 if self._window is None else 3
+        axes = 1 if self._window is None else 2
+        if isinstance(self.attention, NeighborhoodAttention):
+            axes = len(self.attention.kernel_size)
+        rates = self.dropout, self.drop_rate, axes + 1
         if self.norm_first:
             return add_branch(partial(branch, norm=norm), skip, key, *rates)
         return norm(add_branch(branch, skip, key, *rates))

@@ -5,7 +5,6 @@ from typing import Any, Literal, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float
 
 from jaxops._core import options
@@ -13,15 +12,14 @@ from jaxops._core.apply import define_op
 from jaxops._core.op import Op
 from jaxops._core.selection import Implementation
 from jaxops._core.signature import Signature, Spec, as_array, match
-from jaxops.ops._math import computed_once
+from jaxops.ops._sampler import LONGEST_SIDE, MOST_PIXELS, interpolate, rounded_product, taps_along
 from jaxops.ops._samples import deformable as samples
 
 LevelShapes: TypeAlias = Sequence[tuple[int, int]]
 Sampling: TypeAlias = Literal["bilinear", "discrete"]
 Sizes: TypeAlias = tuple[int, ...]
 
-# Within these, f32 tells the pixels of a side apart and int32 counts all of them.
-_MOST_LEVELS, _LONGEST_SIDE, _MOST_PIXELS = 16, 2**22, 2**29 - 1
+_MOST_LEVELS = 16
 
 
 def level_sizes(op: str, level_shapes: Any) -> tuple[Sizes, Sizes]:
@@ -40,8 +38,8 @@ def level_sizes(op: str, level_shapes: Any) -> tuple[Sizes, Sizes]:
     name = "level_shapes"
     rows, columns = zip(*(options.two(op, name, shape) for shape in level_shapes), strict=True)
     return (
-        tuple(options.integer(op, name, n, 1, _LONGEST_SIDE) for n in rows),
-        tuple(options.integer(op, name, n, 1, _LONGEST_SIDE) for n in columns),
+        tuple(options.integer(op, name, n, 1, LONGEST_SIDE) for n in rows),
+        tuple(options.integer(op, name, n, 1, LONGEST_SIDE) for n in columns),
     )
 
 
@@ -55,7 +53,7 @@ def point_counts(op: str, name: str, counts: Any, levels: int) -> Sizes:
         raise ValueError(
             f"{op}: `{name}` must have {levels} values, one a level, got {len(counts)}."
         )
-    return tuple(options.integer(op, name, n, 0, _LONGEST_SIDE) for n in counts)
+    return tuple(options.integer(op, name, n, 0, LONGEST_SIDE) for n in counts)
 
 
 def is_discrete(op: str, sampling: Any) -> bool:
@@ -68,8 +66,8 @@ def check_pixels(pixels: int, rows: Sizes, columns: Sizes) -> None:
     total = sum(h * w for h, w in zip(rows, columns, strict=True))
     if total != pixels:
         raise ValueError(f"`level_shapes` has {total} pixels in all, but `value` has {pixels}.")
-    if total > _MOST_PIXELS:
-        raise ValueError(f"`value` may have at most {_MOST_PIXELS} pixels, got {total}.")
+    if total >= MOST_PIXELS:
+        raise ValueError(f"`value` may have at most {MOST_PIXELS - 1} pixels, got {total}.")
 
 
 def sample_pyramid(
@@ -82,39 +80,23 @@ def sample_pyramid(
     discrete: bool,
     **_: Any,
 ) -> Array:
-    """The reference. What does not count is left out by selection, so that no NaN leaks from it."""
+    """The reference."""
     if value.size == 0:  # Nothing can be gathered from it.
         return jnp.einsum("qht,hd->qhd", weights, value.sum(0))
     starts = np.cumsum([0, *np.multiply(rows, columns)])[:-1]
     h, w, start = (
         np.repeat(x, points).astype("int32")[None, None] for x in (rows, columns, starts)
     )
-    height, width = h.astype(value.dtype), w.astype(value.dtype)
-    # Clipping changes no result. It keeps XLA from fusing the product with the sum that follows,
-    # which would round a point at a pixel's centre into another cell than the kernels do.
-    x = jnp.clip(locations[..., 0] * width, -2, width + 2)
-    y = jnp.clip(locations[..., 1] * height, -2, height + 2)
-    x, y = computed_once(x), computed_once(y)
+    axes = []
+    for coordinate, size in ((locations[..., 1], h), (locations[..., 0], w)):
+        place = rounded_product(coordinate, size.astype(value.dtype))
+        if discrete:
+            place = jnp.floor(jnp.clip(place + 0.5, 0, (size - 1).astype(value.dtype)))
+        axes.append(
+            taps_along(place, size, "nearest") if discrete else taps_along(place - 0.5, size)
+        )
     heads = np.arange(value.shape[1])[None, :, None]
-
-    def corner(row: Array, column: Array, counts: Array, share: Array | float) -> Array:
-        row, column = row.astype("int32"), column.astype("int32")
-        counts &= (row >= 0) & (row < h) & (column >= 0) & (column < w)
-        pixels = value[jnp.where(counts, start + row * w + column, 0), heads]
-        scales = jnp.where(counts, jnp.where(counts, weights, 0) * share, 0)
-        return (scales[..., None] * jnp.where(counts[..., None], pixels, 0)).sum(2)
-
-    if discrete:
-        x, y = lax.stop_gradient((x, y))
-        row, column = jnp.clip(y + 0.5, 0, height - 1), jnp.clip(x + 0.5, 0, width - 1)
-        return corner(row, column, ~(jnp.isnan(x) | jnp.isnan(y)), 1.0)
-    x, y = x - 0.5, y - 0.5
-    live = (x >= -1) & (x < width) & (y >= -1) & (y < height)
-    x, y = jnp.where(live, x, 0), jnp.where(live, y, 0)
-    left, top = jnp.floor(x), jnp.floor(y)
-    across, down = (1 - (x - left), x - left), (1 - (y - top), y - top)
-    terms = [corner(top + i, left + j, live, down[i] * across[j]) for i in (0, 1) for j in (0, 1)]
-    return sum(terms[1:], terms[0])
+    return interpolate(lambda y, x: value[start + y * w + x, heads], axes, weights).sum(2)
 
 
 def _sizes(sizes: Mapping[str, int], rows: Sizes, columns: Sizes, points: Sizes, **_: Any) -> dict:

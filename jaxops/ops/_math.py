@@ -53,16 +53,6 @@ def normalize(x: Array, scale: Array | None, bias: Array | None, eps: float) -> 
     return plus(x * lax.rsqrt(jnp.square(x).mean() + eps) * scale, bias)
 
 
-def computed_once(coordinate: Array) -> Array:
-    """The same values, if they are under 2^24.
-
-    XLA repeats cheap arithmetic in each of its users, and may round it differently there. A point's
-    cell and its place in that cell could then be a whole pixel apart. It counts a remainder as too
-    dear to repeat, whereas on a CPU it sees through an optimization barrier.
-    """
-    return lax.rem(coordinate, jnp.full_like(coordinate, 2**24))
-
-
 def pool_cells(x: Array, axis: int = 0) -> Array:
     """Maxima over the 2x2 cells of two axes, from `axis` on."""
     h, w, *rest = x.shape[axis:]

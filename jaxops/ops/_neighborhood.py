@@ -16,14 +16,13 @@ from jaxops._core.apply import define_op
 from jaxops._core.op import Op
 from jaxops._core.selection import Implementation
 from jaxops._core.signature import Signature
-from jaxops.ops._math import computed_once
 from jaxops.ops._products import WITHOUT_MATRIX_UNITS, multiply, wide_einsum
+from jaxops.ops._sampler import check_map, taps_along
 from jaxops.ops._samples import neighborhood as samples
 
 Border: TypeAlias = Literal["shift", "zero"]
 
-# Within these, f32 tells the pixels of a side apart and int32 counts the pixels and the corners.
-_LARGEST_KERNEL, _LONGEST_SIDE, _MOST_PIXELS, _MOST_POINTS = 15, 2**22, 2**29, 2**28
+_LARGEST_KERNEL, _MOST_POINTS = 15, 2**28  # An int32 counts the points' corners.
 _POINTS_AT_ONCE = 64  # In the reference, which gathers each corner's window.
 
 
@@ -76,11 +75,8 @@ def _upsample_reference(q: Array, k: Array, v: Array, factor_dtype: Any, **windo
 
 def _between(coordinates: Array, size: int) -> tuple[Array, Array]:
     """The two pixels around each coordinate, and their weights."""
-    x = coordinates * size - 0.5
-    x = computed_once(jnp.where(x < 0, 0, jnp.where(x >= size - 1, size - 1, x)))
-    first = jnp.floor(x)
-    pixels = jnp.minimum(jnp.stack([first, first + 1], 1).astype("i4"), size - 1)
-    return pixels, jnp.stack([1 - (x - first), x - first], 1)
+    taps = taps_along(coordinates * size - 0.5, size, padding="border")
+    return jnp.where(taps.counts, taps.pixels, size - 1), taps.weights
 
 
 def _sample_reference(
@@ -116,8 +112,7 @@ def _sizes(sizes: Mapping[str, int], kernel_size: int, shift: bool) -> dict[str,
             f"`kernel_size` is {kernel_size}, but the map of `k` is only {coarse}. Pass a smaller "
             'one, or `border="zero"`.'
         )
-    if max(fine) > _LONGEST_SIDE or math.prod(fine) > _MOST_PIXELS:
-        raise ValueError(f"`q` may have 2^22 pixels a side and 2^29 in all, got {fine}.")
+    check_map("q", fine)
     if sizes.get("n", 0) > _MOST_POINTS:
         raise ValueError(f"`uv` may have 2^28 points, got {sizes['n']}.")
     return {}

@@ -38,9 +38,10 @@ MULTIPLIERS += ("NeighborhoodKernel", "AttentionGradientKernel")
 UNSTAGED = ("WindowKernel",)  # It multiplies weights from where they lie.
 # Masks, flags and FP8.
 BYTES = ("Attention", "CheckKernel", "WindowKernel", "ToFp8Body")
-# These have no use for 16-byte accesses, or only for loads.
+# These have no use for 16-byte accesses, or only for loads, or only for stores.
 NARROW = ("CheckKernel", "KeyKernel", "DigitKernel", "ScanKernel", "StartKernel", "JoinKernel")
-LOADING = ("PointKernel", "RunKernel")
+LOADING = ("PointKernel", "RunKernel", "SlopeKernel", "SuppressKernel")
+STORING = ("BiasBody",)
 
 
 def faults(kernel: Kernel, name: str) -> Iterator[str]:
@@ -50,7 +51,8 @@ def faults(kernel: Kernel, name: str) -> Iterator[str]:
     if family in MULTIPLIERS + UNSTAGED and element in PRODUCTS[kernel.architecture]:
         needed.append(PRODUCTS[kernel.architecture][element])
     if family not in NARROW:
-        needed.append(r"LDG(STS)?\.E\S*\.128" if is_nvidia else "load_(dwordx4|b128)")
+        if not any(each in name for each in STORING):
+            needed.append(r"LDG(STS)?\.E\S*\.128" if is_nvidia else "load_(dwordx4|b128)")
         if family not in LOADING:
             needed.append(r"STG\.E\S*\.128" if is_nvidia else "store_(dwordx4|b128)")
         needed += ["LDGSTS"] * (is_nvidia and family in MULTIPLIERS)

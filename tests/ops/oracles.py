@@ -282,3 +282,130 @@ def bilinear(x, uv):
 
 def neighborhood_sample(q, k, v, uv, **window):
     return bilinear(neighborhood_upsample(q, k, v, **window), uv)
+
+
+def _mirrored(x, size, align_corners):
+    low, high = (0, size - 1) if align_corners else (-0.5, size - 0.5)
+    flips, rest = divmod(abs(x - low), high - low) if high > low else (0, 0)
+    return high - rest if flips % 2 else low + rest
+
+
+def _pixel_weights(x, size, mode="bilinear", padding_mode="zeros", align_corners=False):
+    """What each pixel of an axis weighs in the sample at `x`."""
+
+    def padded(x):
+        x = _mirrored(x, size, align_corners) if padding_mode == "reflection" else x
+        return x if padding_mode == "zeros" else min(max(x, 0), size - 1)
+
+    def cubic(t):
+        return 1.25 * t**3 - 2.25 * t**2 + 1 if t <= 1 else -0.75 * (t**3 - 5 * t**2 + 8 * t - 4)
+
+    if mode == "bilinear":
+        return np.maximum(1 - abs(padded(x) - np.arange(size)), 0)
+    if mode == "nearest":
+        return 1.0 * (np.rint(padded(x)) == np.arange(size))
+    taps = math.floor(x) + np.arange(-1, 3)
+    return sum(cubic(abs(x - tap)) * (padded(tap) == np.arange(size)) for tap in taps)
+
+
+def grid_sample(x, grid, normalized=True, **options):
+    rank, aligns = grid.shape[-1], options.get("align_corners", False)
+    batch, out = x.ndim - rank - 1, np.zeros((*grid.shape[:-1], x.shape[-1]))
+    for index in np.ndindex(grid.shape[:-1]):
+        value = x[index[:batch]]
+        for place in grid[index][::-1]:
+            size = len(value)
+            if normalized:
+                place = (place + 1) / 2 * (size - 1) if aligns else ((place + 1) * size - 1) / 2
+            value = np.tensordot(_pixel_weights(place, size, **options), value, 1)
+        out[index] = value
+    return out
+
+
+def deform_conv2d(x, offsets, kernel, bias=None, mask=None, groups=1, **options):
+    stride, padding, dilation = (
+        np.array(_pair(options.get(name, default)))
+        for name, default in (("stride", 1), ("padding", 0), ("dilation", 1))
+    )
+    *_, sets, taps, _ = offsets.shape
+    patches = np.zeros((*offsets.shape[:-3], taps, sets, x.shape[-1] // sets))
+    for index in np.ndindex(offsets.shape[:-1]):
+        *item, i, j, group, tap = index
+        within = np.array(divmod(tap, kernel.shape[1]))
+        place = (i, j) * stride - padding + within * dilation + offsets[index][::-1]
+        down, across = map(_pixel_weights, place, x.shape[-3:-1])
+        part = np.split(x[*item][down > 0][:, across > 0], sets, -1)[group]
+        sample = np.einsum("h,w,hwc->c", down[down > 0], across[across > 0], part)
+        patches[*item, i, j, tap, group] = sample * (1 if mask is None else mask[index])
+    patches = patches.reshape(*patches.shape[:-2], groups, kernel.shape[2])
+    parts = np.split(kernel.reshape(taps, *kernel.shape[2:]), groups, -1)
+    outs = [np.tensordot(patches[..., g, :], part, 2) for g, part in enumerate(parts)]
+    return np.concatenate(outs, -1) + _or_zero(bias)
+
+
+def roi_align(x, boxes, size, scale=1.0, samples=2, aligned=True):
+    def means(start, end, bins, pixels):
+        width = (end - start if aligned else max(end - start, 1)) / bins
+        count, weights = samples or math.ceil(width), np.zeros((bins, pixels))
+        for i, j in np.ndindex(bins, count):
+            if -1 <= (place := start + (i + (j + 0.5) / count) * width) <= pixels:
+                weights[i] += _pixel_weights(place, pixels, padding_mode="border") / count
+        return weights
+
+    out = np.zeros((*boxes.shape[:-1], *_pair(size), x.shape[-1]))
+    for index in np.ndindex(boxes.shape[:-1]):
+        x0, y0, x1, y1 = boxes[index] * scale - 0.5 * aligned
+        if x0 <= x1 and y0 <= y1:
+            down, across = map(means, (y0, x0), (y1, x1), _pair(size), x.shape[-3:-1])
+            out[index] = across @ np.tensordot(down, x[index[:-1]], 1)
+    return out
+
+
+def nms(boxes, scores, iou_threshold, limit, classes=None, min_score=-np.inf):
+    out = np.full((*scores.shape[:-1], limit), -1)
+    for item in np.ndindex(scores.shape[:-1]):
+        own, kept = boxes[item], []
+        areas = (own[:, 2:] - own[:, :2]).clip(0).prod(1)
+        for i in np.argsort(-scores[item], kind="stable"):
+            rivals = [j for j in kept if classes is None or classes[item][i] == classes[item][j]]
+            sides = np.minimum(own[rivals, 2:], own[i, 2:]) - np.maximum(
+                own[rivals, :2], own[i, :2]
+            )
+            shared = sides.clip(0).prod(1)
+            is_out = (shared > iou_threshold * (areas[rivals] + areas[i] - shared)).any()
+            if scores[item][i] >= min_score and not is_out and len(kept) < limit:
+                kept.append(i)
+        out[item][: len(kept)] = kept
+    return out
+
+
+def _natten_axis(size, side, dilation, stride, is_causal):
+    """Whether each query sees each key, by NATTEN's rule, and the entry of the bias for the two."""
+    sees, entries = np.zeros((size, size), bool), np.zeros((size, size), int)
+    for query in range(size):
+        group = list(range(query % dilation, size, dilation))
+        i = group.index(query)
+        leader = min(
+            i // stride * stride + (stride - 1 if is_causal else stride // 2), len(group) - 1
+        )
+        centre = min(max(leader, side // 2), len(group) - 1 - (side - 1) // 2)
+        for j, key in enumerate(group):
+            is_near = -(side // 2) <= j - centre <= (side - 1) // 2
+            sees[query, key] = (j <= i and leader - j < side) if is_causal else is_near
+            entries[query, key] = (j - i + side - 1) * sees[query, key]
+    return sees, entries
+
+
+def neighborhood_attention(q, k, v, kernel_size, scale=None, bias=None, **options):
+    """Dense attention under a mask."""
+    rank, defaults = len(kernel_size), {"dilation": 1, "stride": 1, "is_causal": False}
+    sizes, batch = q.shape[-rank - 2 : -2], q.shape[: -rank - 2]
+    each = [np.broadcast_to(options.get(name, x), rank) for name, x in defaults.items()]
+    axes = list(map(_natten_axis, sizes, kernel_size, *each))
+    places = [np.ix_(at, at) for at in np.indices(sizes).reshape(rank, -1)]
+    sees = np.all([axis[0][at] for axis, at in zip(axes, places, strict=True)], 0)
+    entries = [axis[1][at] for axis, at in zip(axes, places, strict=True)]
+    q, k, values = (x.reshape(*batch, len(sees), *x.shape[-2:]) for x in (q, k, v))
+    scores = np.einsum("...qhd,...khd->...hqk", q, k) * (scale or q.shape[-1] ** -0.5)
+    weights = softmax(np.where(sees, scores + (0 if bias is None else bias[:, *entries]), -np.inf))
+    return np.einsum("...hqk,...khe->...qhe", weights, values).reshape(v.shape)

@@ -5,28 +5,11 @@
 // Tiling: a task owns one head's d_value, or one level of it where that would leave threads idle.
 //         It sums in f32 scratch and visits the queries in order, so nothing collides and the
 //         thread count cannot change a bit.
+#include "ffi/cpu/scatter.h"
 #include "ffi/ops/deformable/sampler.h"
 
 namespace jaxops::JAXOPS_VARIANT {
 namespace {
-
-// Lane `i` of the result is the sum of the lanes of `rows[i]`.
-template <int kSide, int... I>
-JAXOPS_INLINE Vec sum_each(Vec (&rows)[kLanes], std::integer_sequence<int, I...> lanes) {
-  JAXOPS_EACH(r, kSide) {
-    const Vec a = rows[r], b = rows[r + kSide];
-    rows[r] = shuffle<(I & kSide ? kLanes + I - kSide : I)...>(a, b) +
-              shuffle<(I & kSide ? kLanes + I : I + kSide)...>(a, b);
-  }
-  if constexpr (kSide > 1) return sum_each<kSide / 2>(rows, lanes);
-  return rows[0];
-}
-
-template <int... I>
-JAXOPS_INLINE void join_pairs(Vec x, Vec y, float* pairs, std::integer_sequence<int, I...>) {
-  store(pairs, shuffle<(I / 2 + I % 2 * kLanes)...>(x, y));
-  store(pairs + kLanes, shuffle<(kLanes / 2 + I / 2 + I % 2 * kLanes)...>(x, y));
-}
 
 // The gradients of a row's locations and weights, from `t` on.
 JAXOPS_INLINE void point_gradients(const Sampler& sampler, const Corners& corners, Head head,
@@ -66,20 +49,6 @@ JAXOPS_INLINE void point_gradients(const Sampler& sampler, const Corners& corner
 }
 
 // `sums` has a padded row for each pixel, and one before them that takes what falls outside.
-template <int kVectors>
-JAXOPS_INLINE void scatter(const int32_t (&at)[4][kLanes], const float (&scales)[4][kLanes],
-                           Index count, const float* cotangent, float* sums, Index stride) {
-  Vec g[kVectors];
-  JAXOPS_EACH(v, kVectors) g[v] = load(cotangent + v * kLanes);
-  for (Index i = 0; i < count; ++i) {
-    JAXOPS_EACH(k, 4) {
-      float* row = sums + at[k][i] * stride;
-      const float scale = scales[k][i];
-      JAXOPS_EACH(v, kVectors) store(row + v * kLanes, load(row + v * kLanes) + scale * g[v]);
-    }
-  }
-}
-
 JAXOPS_INLINE void value_gradient(const Corners& corners, Vec weights, Index count,
                                   const float* cotangent, float* sums, Index stride) {
   int32_t at[4][kLanes];
@@ -88,12 +57,13 @@ JAXOPS_INLINE void value_gradient(const Corners& corners, Vec weights, Index cou
     store(at[k], corners.pixels[k]);
     store(scales[k], corners.shares[k] * weights);
   }
-  Index c = 0;
-  for (; c + 4 * kLanes <= stride; c += 4 * kLanes)
-    scatter<4>(at, scales, count, cotangent + c, sums + c, stride);
-  for (; c + 2 * kLanes <= stride; c += 2 * kLanes)
-    scatter<2>(at, scales, count, cotangent + c, sums + c, stride);
-  if (c < stride) scatter<1>(at, scales, count, cotangent + c, sums + c, stride);
+  in_runs(stride, [&](auto vectors, Index c) __attribute__((always_inline)) {
+    Vec g[decltype(vectors)::value];
+    JAXOPS_EACH(v, vectors.value) g[v] = load(cotangent + c + v * kLanes);
+    for (Index i = 0; i < count; ++i) {
+      add_taps({&at[0][0] + i, &scales[0][0] + i, 4, kLanes}, g, {sums + c, stride});
+    }
+  });
 }
 
 }  // namespace

@@ -12,39 +12,21 @@ struct Point {
 
 // Where a point lies in its level. Corners run (top left, top right, bottom left, bottom right).
 struct Cell {
-  int left, top;
-  float across, down;
-  int corners;  // A bit for each that counts.
+  Interval<OneLane> x, y;
+  int corners = 0;  // A bit for each that counts.
 
-  JAXOPS_DEVICE Cell(const Level& level, bool is_discrete, float x, float y) {
+  JAXOPS_DEVICE Cell(const Level& level, bool is_discrete, float u, float v) {
     const float w = static_cast<float>(level.columns), h = static_cast<float>(level.rows);
-    // The product is rounded by itself, so a point lies in the same cell as on any CPU.
-    x = fmaf(x, w, 0.0f);
-    y = fmaf(y, h, 0.0f);
-    if (is_discrete) {
-      corners = x == x && y == y;
-      x = floorf(fminf(fmaxf(x + 0.5f, 0.0f), w - 1.0f));
-      y = floorf(fminf(fmaxf(y + 0.5f, 0.0f), h - 1.0f));
-    } else {
-      x -= 0.5f;
-      y -= 0.5f;
-      const int columns = (x >= 0.0f ? 0b0101 : 0) | (x < w - 1.0f ? 0b1010 : 0);
-      const int rows = (y >= 0.0f ? 0b0011 : 0) | (y < h - 1.0f ? 0b1100 : 0);
-      corners = x >= -1.0f && x < w && y >= -1.0f && y < h ? columns & rows : 0;
-    }
-    if (!corners) x = y = 0.0f;
-    left = static_cast<int>(floorf(x));
-    top = static_cast<int>(floorf(y));
-    across = x - floorf(x);
-    down = y - floorf(y);
+    x = interval_at<OneLane>(u, w, is_discrete), y = interval_at<OneLane>(v, h, is_discrete);
+    const int columns = (x.has(0, w) ? 0b0101 : 0) | (x.has(1, w) ? 0b1010 : 0);
+    const int rows = (y.has(0, h) ? 0b0011 : 0) | (y.has(1, h) ? 0b1100 : 0);
+    corners = columns & rows & (is_discrete ? 0b0001 : 0b1111);
   }
 
   JAXOPS_DEVICE bool has(int k) const { return corners >> k & 1; }
-  JAXOPS_DEVICE float share(int k) const {
-    return (k / 2 ? down : 1.0f - down) * (k % 2 ? across : 1.0f - across);
-  }
+  JAXOPS_DEVICE float share(int k) const { return y.weight(k / 2) * x.weight(k % 2); }
   JAXOPS_DEVICE int pixel(const Level& level, int k) const {
-    return level.first_pixel + (top + k / 2) * level.columns + left + k % 2;
+    return level.first_pixel + (y.first() + k / 2) * level.columns + x.first() + k % 2;
   }
 
   // `first` is a chunk of pixel 0, and pixels lie `stride` apart. Corners that do not count are
@@ -69,13 +51,6 @@ struct PointRow {
   JAXOPS_DEVICE PointRow(const DeformableInput& op, Index item, Index row)
       : pairs(op.locations[item] + row * op.points * 2),
         weights(op.weights[item] + row * op.points) {}
-
-  JAXOPS_DEVICE PointRow after(Index points) const {
-    PointRow later = *this;
-    later.pairs = pairs + 2 * points;
-    later.weights = weights + points;
-    return later;
-  }
 
   JAXOPS_DEVICE Point operator()(int t) const {
     return {load_one(pairs, 2 * t, true), load_one(pairs, 2 * t + 1, true),

@@ -3,14 +3,13 @@
 // What:   with e = <cotangent, corner>, d_weights = sum of share * e, d_locations follows from the
 //         differences of e, and each corner's d_value gains weight * share * cotangent.
 // Tiling: a team of threads takes each point's own gradients. Only d_value has collisions. For the
-//         same bits every time, each head's points are sorted by their cell, stably; a pixel then
-//         reads the four cells around it, in order, and is written once. The opt-in
+//         same bits every time, it comes from scatter.h, with a list for each head. The opt-in
 //         adds to f32 sums with atomics instead.
 #include <stdexcept>
 
 #include "ffi/gpu/elementwise.h"
 #include "ffi/gpu/rows.h"
-#include "ffi/gpu/sort.h"
+#include "ffi/gpu/scatter.h"
 #include "ffi/ops/deformable/gpu.h"
 
 namespace jaxops::gpu {
@@ -74,8 +73,8 @@ struct PointKernel {
       d_weight += cell.share(k) * e[k];
     }
     d_weight = team.sum(d_weight);
-    const float dx = team.sum((1.0f - cell.down) * (e[1] - e[0]) + cell.down * (e[3] - e[2]));
-    const float dy = team.sum((1.0f - cell.across) * (e[2] - e[0]) + cell.across * (e[3] - e[1]));
+    const float dx = team.sum(cell.y.weight(0) * (e[1] - e[0]) + cell.y.weight(1) * (e[3] - e[2]));
+    const float dy = team.sum(cell.x.weight(0) * (e[2] - e[0]) + cell.x.weight(1) * (e[3] - e[1]));
     if (team.rank() != 0 || own >= total) return;
     const Index index = row * op.points + t;
     if (op.d_weights) store(op.d_weights[item] + index, 1, Floats<2>{{d_weight, 0.0f}});
@@ -86,76 +85,36 @@ struct PointKernel {
   }
 };
 
-// A point's top left corner may lie one pixel outside its level.
-JAXOPS_INLINE int cell_count(const Level& level) { return (level.rows + 1) * (level.columns + 1); }
-
-// The cells of all levels are numbered in turn. A point that lies in none has the number after
-// them.
-struct CellKey {
+// Entry `i` of a head's list is point `i % points` of query `i / points`.
+struct HeadPoints {
   Op op;
-  int first_cells[kMostLevels + 1];
   Divisor points;
 
-  // Entry `i` is point `i % points` of query `i / points`.
+  // Its cell, among those of all levels. A point with no corner has the cell after the last.
   JAXOPS_DEVICE int operator()(Index item, Index head, int i) const {
     Index query = i;
-    const int t = static_cast<int>(points.split(query)), l = level_of(op, t);
-    const Level& level = op.levels[l];
+    const int t = static_cast<int>(points.split(query));
+    const Level& level = op.levels[level_of(op, t)];
     const Point point = PointRow(op, item, query * op.heads + head)(t);
     const Cell cell(level, op.is_discrete, point.x, point.y);
-    if (!cell.corners) return first_cells[op.depth];
-    return first_cells[l] + (cell.top + 1) * (level.columns + 1) + cell.left + 1;
+    if (!cell.corners) return static_cast<int>(op.pixels);
+    return level.first_pixel + cell_of(cell.y, level.rows) * level.columns +
+           cell_of(cell.x, level.columns);
   }
 };
 
-// For one level. A team takes a chunk each of one head of a pixel. `ways` teams, in one warp, share
-// a pixel's points out, so that a crowded level still fills the chip.
-template <class T>
-struct PixelKernel {
-  static constexpr int kThreads = kBlockThreads, kBlocks = 2, N = kPerChunk<T>;
-  Op op;
-  SortedLists sorted;
-  int l, first_cell, across, ways;
-  Divisor tiles, heads, columns, rows, points;
-  Index total;
+struct LevelPoints : HeadPoints {
+  Level level;
 
-  JAXOPS_DEVICE void operator()(Index block) const {
-    const Level& level = op.levels[l];
-    const Index own = block * (kThreads / (across * ways)) + thread() / (across * ways);
-    Index item = min(own, total - 1);
-    const Index channel = (tiles.split(item) * across + (thread() & (across - 1))) * N;
-    const Index head = heads.split(item), x = columns.split(item), y = rows.split(item);
-    const int way = thread() / across & (ways - 1);
-    const int count = own < total ? remaining(op.width, channel, N) : 0;
-    const Entry* entries = sorted.entries(item, head);
-    const int* starts = sorted.starts(item, head) + first_cell + y * (level.columns + 1) + x;
-    const PointRow first(op, item, head);
-    const T* cotangent = item_of<T>(op.cotangent, item) + head * op.width + channel;
-
-    Floats<N> sum{};
-    JAXOPS_EACH(below, 2) {
-      // Two neighbouring cells' points follow one another.
-      const int* pair = starts + below * (level.columns + 1);
-      const int middle = pair[1], end = count > 0 ? pair[2] : 0;
-      for (int i = pair[0] + way; i < end; i += ways) {
-        Index query = entries[i].value;
-        const int t = static_cast<int>(points.split(query));
-        const auto g = Chunk<T>::load(cotangent + query * op.heads * op.width, count);
-        const Point point = first.after(query * op.heads * op.points)(t);
-        const Cell cell(level, op.is_discrete, point.x, point.y);
-        const int k = 2 * (1 - below) + (i < middle);
-        const auto terms = g.floats();
-        if (!cell.has(k)) continue;
-        JAXOPS_EACH(c, N) sum[c] += point.weight * cell.share(k) * terms[c];
-      }
-    }
-    for (int bit = across; bit < across * ways; bit *= 2) {
-      JAXOPS_EACH(c, N) sum[c] += shuffle(sum[c], lane() ^ bit);
-    }
-    if (way != 0) return;
-    const Index pixel = level.first_pixel + y * level.columns + x;
-    Chunk<T>::of(sum).store(
-        item_of<T>(op.d_value, item) + (pixel * op.heads + head) * op.width + channel, count);
+  JAXOPS_DEVICE Term term(Index item, Index head, int i, Pixel pixel) const {
+    Index query = i;
+    const int t = static_cast<int>(points.split(query));
+    const Index row = query * op.heads + head;
+    const Point point = PointRow(op, item, row)(t);
+    const Cell cell(level, op.is_discrete, point.x, point.y);
+    const unsigned right = pixel.x - cell.x.first(), below = pixel.y - cell.y.first();
+    const int k = static_cast<int>(2 * below + right) & 3;
+    return {(right | below) < 2 && cell.has(k), point.weight * cell.share(k), row * op.width};
   }
 };
 
@@ -163,29 +122,26 @@ void by_sorting(Context& context, const Op& op) {
   if (op.queries * op.points > kMostEntries) {
     throw std::invalid_argument("on a GPU, a head may have at most 2^30 points over all queries");
   }
-  CellKey key{op, {}, op.points};
-  int* cells = key.first_cells;
-  for (int l = 0; l < op.depth; ++l) cells[l + 1] = cells[l] + cell_count(op.levels[l]);
+  const HeadPoints points{op, op.points};
   const SortedLists sorted(context, op.value, op.items, op.heads,
-                           static_cast<int>(op.queries * op.points), cells[op.depth], 1);
-  sorted.sort(context, key);
-  with_element(op.d_value, [&](auto element) {
-    using Kernel = PixelKernel<decltype(element)>;
-    const Index chunks = ceil_div(op.width, Kernel::N);
-    const int across = power_of_two_from(chunks, context.warp_size());
-    const Index tiles = ceil_div(chunks, across);
-    for (int l = 0; l < op.depth; ++l) {
-      const Level& level = op.levels[l];
-      const Index pixels = level.rows * level.columns, total = op.items * pixels * op.heads * tiles;
-      // About 16 points for each way, if they are spread evenly.
-      const int ways =
-          power_of_two_from(op.queries * level.points / (4 * pixels), context.warp_size() / across);
-      launch(context,
-             Kernel{op, sorted, l, cells[l], across, ways, tiles, op.heads, level.columns,
-                    level.rows, op.points, total},
-             ceil_div(total, kBlockThreads / (across * ways)), kBlockThreads);
-    }
-  });
+                           static_cast<int>(op.queries * op.points), static_cast<int>(op.pixels),
+                           1);
+  sorted.sort(context, points);
+  for (int l = 0; l < op.depth; ++l) {
+    const Level& level = op.levels[l];
+    scatter(context,
+            {sorted,
+             op.cotangent,
+             absent(op.value),
+             op.d_value,
+             op.items,
+             op.heads,
+             op.width,
+             {level.columns, level.rows, 1},
+             level.first_pixel,
+             Interpolation::kLinear},
+            LevelPoints{points, level}, op.queries * level.points);
+  }
 }
 
 }  // namespace

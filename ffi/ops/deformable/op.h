@@ -2,17 +2,26 @@
 #pragma once
 
 #include "ffi/common/call.h"
+#include "ffi/common/sampler.h"
 
 namespace jaxops {
 
 constexpr int kMostLevels = 16;
-constexpr Index kLongestSide = 1 << 22;  // So that f32 holds a pixel's number, and its halves.
 constexpr Index kMostFusedPoints = 32;
 
 struct Level {
   int32_t rows, columns;
   int32_t first_pixel, first_point, points;
 };
+
+// The two pixels around a coordinate, along an axis that spans [0, 1]. A discrete sample has only
+// the first, which is on the level unless the coordinate is NaN.
+template <class Lanes, class Real>
+JAXOPS_INLINE Interval<Lanes> interval_at(Real coordinate, Real size, bool is_discrete) {
+  const Real x = rounded_product(coordinate, size);
+  if (!is_discrete) return {x - 0.5f, size};
+  return {x == x ? Lanes::floor(clamped(x + 0.5f, Real{}, size - 1.0f)) : x, size};
+}
 
 // `value`, and how its levels are sampled.
 struct Pyramid {
@@ -43,7 +52,7 @@ struct Pyramid {
       pixels += rows[i] * columns[i];
       points += counts[i];
     }
-    call.require(pixels == call.size('s') && pixels < 1 << 29,
+    call.require(pixels == call.size('s') && pixels < kMostPixels,
                  "the levels must have the pixels of `value`, and fewer than 2^29");
     call.set_size('t', points);
   }

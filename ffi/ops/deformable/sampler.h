@@ -4,8 +4,7 @@
 // and then along the channels, which are contiguous, so a corner takes plain loads and no gather.
 #pragma once
 
-#include "ffi/cpu/elements.h"
-#include "ffi/cpu/rows.h"
+#include "ffi/cpu/sampler.h"
 #include "ffi/ops/deformable/op.h"
 
 namespace jaxops::JAXOPS_VARIANT {
@@ -34,20 +33,6 @@ inline Head pack_head(const Pyramid& op, Pointer first, Index pixels, Scratch& s
 // Whether a head is read often enough to repay `pack_head`.
 JAXOPS_INLINE bool is_worth_packing(const Pyramid& op, Index queries) {
   return queries * op.points >= 2 * op.pixels;
-}
-
-template <int... I>
-JAXOPS_INLINE void split_pairs(const float* pairs, Vec& x, Vec& y,
-                               std::integer_sequence<int, I...>) {
-  const Vec low = load(pairs), high = load(pairs + kLanes);
-  x = shuffle<(2 * I)...>(low, high);
-  y = shuffle<(2 * I + 1)...>(low, high);
-}
-
-// Of values between -2^31 and 2^31.
-JAXOPS_INLINE Mask floor_of(Vec x) {
-  const Mask truncated = __builtin_convertvector(x, Mask);
-  return truncated + (__builtin_convertvector(truncated, Vec) > x);
 }
 
 // Up to kLanes points. Corners run (top left, top right, bottom left, bottom right).
@@ -97,35 +82,22 @@ class Sampler {
 
   // The corners of the points from `t` on.
   JAXOPS_INLINE Corners locate(const float* pairs, Index t) const {
-    const Vec w = columns(t), h = rows(t), zero{};
-    const Mask line = __builtin_convertvector(w, Mask), none = Mask{} - 1;
-    const Mask start = load<Mask>(table_ + 2 * span_ + t);
-    Vec x, y;
-    split_pairs(pairs + 2 * t, x, y, Lanes{});
-    // Adding 0 rounds the product, so a chip with FMA puts a point in the same cell as one without.
-    x = x * w + 0.0f;
-    y = y * h + 0.0f;
-    if (is_discrete_) {
-      const Mask column = floor_of(smaller(larger(x + 0.5f, zero), w - 1.0f));
-      const Mask row = floor_of(smaller(larger(y + 0.5f, zero), h - 1.0f));
-      const Mask pixel = ((x == x) & (y == y)) ? start + row * line + column : none;
-      return {{pixel, none, none, none}, {splat(1.0f), zero, zero, zero}, zero, zero};
+    const Vec w = columns(t), h = rows(t);
+    Vec u, v;
+    split_pairs(pairs + 2 * t, u, v, Lanes{});
+    const auto x = interval_at<AllLanes>(u, w, is_discrete_),
+               y = interval_at<AllLanes>(v, h, is_discrete_);
+    const Mask line = AllLanes::to_int(w), none = Mask{} - 1;
+    const Mask first = load<Mask>(table_ + 2 * span_ + t) + y.first() * line + x.first();
+    Corners corners;
+    JAXOPS_EACH(k, 4) {
+      const Mask pixel = first + (k / 2 ? line : Mask{}) + k % 2;
+      corners.pixels[k] = (y.has(k / 2, h) & x.has(k % 2, w)) ? pixel : none;
+      corners.shares[k] = y.weight(k / 2) * x.weight(k % 2);
     }
-    x -= 0.5f;
-    y -= 0.5f;
-    const Mask live = (x >= -1.0f) & (x < w) & (y >= -1.0f) & (y < h);
-    x = live ? x : zero;
-    y = live ? y : zero;
-    const Mask left = floor_of(x), top = floor_of(y), first = start + top * line + left;
-    const Vec a = x - __builtin_convertvector(left, Vec), b = y - __builtin_convertvector(top, Vec);
-    const Mask has_left = live & (x >= 0.0f), has_right = live & (x < w - 1.0f);
-    const Mask has_top = y >= 0.0f, has_bottom = y < h - 1.0f;
-    return {{has_top & has_left ? first : none, has_top & has_right ? first + 1 : none,
-             has_bottom & has_left ? first + line : none,
-             has_bottom & has_right ? first + line + 1 : none},
-            {(1.0f - b) * (1.0f - a), (1.0f - b) * a, b * (1.0f - a), b * a},
-            a,
-            b};
+    if (is_discrete_) corners.pixels[1] = corners.pixels[2] = corners.pixels[3] = none;
+    corners.across = x.share, corners.down = y.share;
+    return corners;
   }
 
   // Calls `body(vectors, channel, pixel)` for runs of up to four vectors that cover a head's
@@ -186,11 +158,6 @@ class Sampler {
     for (int i = first; i < first + levels; ++i) sum += size(op.levels[i]);
     return sum;
   }
-
-  template <int N>
-  struct Count {
-    static constexpr int value = N;
-  };
 
   template <DType kType, class Body>
   JAXOPS_INLINE void for_channels_of(Head head, const Body& body) const {

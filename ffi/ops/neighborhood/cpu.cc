@@ -19,72 +19,67 @@ void write_mixtures(const Neighborhood& op, const TileAttention& tile, Index ite
   for (Index j = 0; j < count; ++j) write_row(sums[j], width, out + target(j) * op.heads * width);
 }
 
-// Calls `body(item, head, tile, its rows, its columns, scratch)`.
+// Calls `body(item, head, tile, its queries, scratch)`.
 template <class Body>
 void for_each_tile(const Neighborhood& op, Context& context, const Body& body) {
-  context.parallel_for(op.items * op.tiles() * op.heads, [&](Index task, Scratch& scratch) {
-    const int tile = static_cast<int>(task / op.heads % op.tiles()), across = op.across.tiles();
-    body(task / op.heads / op.tiles(), task % op.heads, tile, op.down.pixels_of(tile / across),
-         op.across.pixels_of(tile % across), scratch);
+  const Index tiles = op.tiles();
+  context.parallel_for(op.items * tiles * op.heads, [&](Index task, Scratch& scratch) {
+    const int tile = static_cast<int>(task / op.heads % tiles);
+    const Cuboid queries = op.queries_of(op.tile_at(tile));
+    if (queries.size() > 0) body(task / op.heads / tiles, task % op.heads, tile, queries, scratch);
+  });
+}
+
+void attend_everywhere(const Neighborhood& op, Context& context) {
+  const TapTable table(op, context);
+  for_each_tile(op, context, [&](Index item, Index head, int, Cuboid cuboid, Scratch& scratch) {
+    const TileAttention tile(op, table, item, head, cuboid, scratch);
+    const TileQueries queries(op, cuboid);
+    const Tile sums = take_tile(kQueries, op.value_width, scratch);
+    for (int first = 0; first < queries.count; first += kQueries) {
+      const Index count = min(kQueries, queries.count - first);
+      const Query* own = queries.all + first;
+      float inverses[kQueries];
+      for (int j = 0; j < kQueries; ++j) prefetch(tile.query(own[kQueries + j]), op.width);
+      tile.weigh(own, count, inverses);
+      tile.scale(inverses, count);
+      write_mixtures(
+          op, tile, item, head, count, [&](Index j) { return Index{own[j].pixel}; }, sums);
+    }
   });
 }
 
 }  // namespace
 
-void run(const NeighborhoodUpsample& op, Context& context) {
-  const TapTable table(op, context);
-  for_each_tile(op, context,
-                [&](Index item, Index head, int, Range ys, Range xs, Scratch& scratch) {
-                  const TileAttention tile(op, table, item, head, ys, xs, scratch);
-                  const Tile sums = take_tile(kQueries, op.value_width, scratch);
-                  const int total = ys.size() * xs.size();
-                  auto pixel = [&](Index index) {
-                    const int i = static_cast<int>(min(index, total - 1));
-                    return Pixel{ys.first + i / xs.size(), xs.first + i % xs.size()};
-                  };
-                  for (int first = 0; first < total; first += kQueries) {
-                    const Index count = min(kQueries, total - first);
-                    Pixel pixels[kQueries];
-                    float inverses[kQueries];
-                    for (int j = 0; j < kQueries; ++j) {
-                      pixels[j] = pixel(first + j);
-                      prefetch(tile.query(pixel(first + kQueries + j)), op.width);
-                    }
-                    tile.weigh(pixels, count, inverses);
-                    tile.scale(inverses, count);
-                    auto target = [&](Index j) { return tile.fine_pixel(pixels[j]); };
-                    write_mixtures(op, tile, item, head, count, target, sums);
-                  }
-                });
-}
+void run(const NeighborhoodAttention& op, Context& context) { attend_everywhere(op, context); }
+void run(const NeighborhoodUpsample& op, Context& context) { attend_everywhere(op, context); }
 
 void run(const NeighborhoodSample& op, Context& context) {
   const TapTable table(op, context);
   const SortedCorners sorted(op, 1, context);
   for_each_tile(
-      op, context, [&](Index item, Index head, int index, Range ys, Range xs, Scratch& scratch) {
+      op, context, [&](Index item, Index head, int index, Cuboid cuboid, Scratch& scratch) {
         const int total = sorted.count(item, index), *corners = sorted.begin(item, index);
         if (total == 0) return;
-        Pixel pixels[kQueries];
+        Query queries[kQueries];
         float shares[kQueries], inverses[kQueries];
         auto locate = [&](int first) {
           for (int lane = 0; lane < kLanes; ++lane) {
             const Corners point = read_point(op, item, corners[min(first + lane, total - 1)] / 4);
             for (int c = 0; c < 4; ++c) {
-              const Pixel at =
-                  pixels[c * kLanes + lane] = {point.down.pixel(c / 2), point.across.pixel(c % 2)};
+              const Query query = queries[c * kLanes + lane] = corner_of(op, point, c);
               shares[c * kLanes + lane] = point.weight(c);
-              const Index row = (Index{at.y} * op.across.fine + at.x) * op.heads + head;
+              const Index row = Index{query.pixel} * op.heads + head;
               prefetch(op.q[item] + row * op.width, op.width);
             }
           }
         };
         locate(0);  // The queries arrive while the span is copied.
-        ++ys.end, ++xs.end;
-        const TileAttention tile(op, table, item, head, ys, xs, scratch);
+        ++cuboid.ys.end, ++cuboid.xs.end;
+        const TileAttention tile(op, table, item, head, cuboid, scratch);
         const Tile sums = take_tile(kLanes, op.value_width, scratch);
         for (int first = 0; first < total; first += kLanes) {
-          tile.weigh(pixels, kQueries, inverses);
+          tile.weigh(queries, kQueries, inverses);
           Vec factors[4];
           JAXOPS_EACH(c, 4) factors[c] = load(shares + c * kLanes) * load(inverses + c * kLanes);
           for (Index key = 0; key < tile.keys; ++key) {

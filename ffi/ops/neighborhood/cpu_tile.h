@@ -11,17 +11,65 @@ namespace jaxops::JAXOPS_VARIANT {
 
 constexpr int kQueries = 4 * kLanes;  // At a time: the corners of one vector of points.
 
-// Every fine row's and column's taps, in memory that the tasks share.
+// The taps of every position of each axis, in memory that the tasks share.
 struct TapTable {
-  AxisTaps *down, *across;
+  const AxisTaps *deep, *down, *across;
 
   TapTable(const Neighborhood& op, Context& context)
-      : down(reinterpret_cast<AxisTaps*>(context.shared(2 * (op.down.fine + op.across.fine)))),
-        across(down + op.down.fine) {
-    for (int y = 0; y < op.down.fine; ++y) down[y] = op.down.taps_of(y);
-    for (int x = 0; x < op.across.fine; ++x) across[x] = op.across.taps_of(x);
+      : deep(list(op.deep, context)),
+        down(list(op.down, context)),
+        across(list(op.across, context)) {}
+
+  static const AxisTaps* list(const NeighborAxis& axis, Context& context) {
+    auto* taps =
+        reinterpret_cast<AxisTaps*>(context.shared(Index{axis.positions()} * sizeof(AxisTaps) / 4));
+    for (int tile = 0; tile < axis.tiles(); ++tile) {
+      const Range pixels = axis.pixels_of(tile);
+      for (int i = pixels.first; i < pixels.end; ++i) taps[i] = axis.taps_of(i);
+    }
+    return taps;
   }
 };
+
+// A query, and its pixel in `q`.
+struct Query {
+  Voxel at;
+  int pixel;
+};
+
+// Calls `body(index, voxel, pixel)` for each of a cuboid of queries or keys, on a map of that size.
+template <class Body>
+JAXOPS_INLINE void for_each_voxel(const Neighborhood& op, const Cuboid& cuboid, int rows,
+                                  int columns, const Body& body) {
+  const int left = op.across.place(cuboid.xs.first);
+  for (int z = cuboid.zs.first, index = 0; z < cuboid.zs.end; ++z) {
+    for (int y = cuboid.ys.first; y < cuboid.ys.end; ++y) {
+      int pixel = (op.deep.place(z) * rows + op.down.place(y)) * columns + left;
+      for (int x = cuboid.xs.first; x < cuboid.xs.end; ++x, pixel += op.across.dilation) {
+        body(index++, Voxel{z, y, x}, pixel);
+      }
+    }
+  }
+}
+
+// All the queries of a tile. The last is repeated, to fill whole runs of kQueries and one more.
+struct TileQueries {
+  static constexpr int kMost = 256;
+  Query all[kMost + 2 * kQueries];
+  const int count;
+
+  TileQueries(const Neighborhood& op, const Cuboid& tile) : count(tile.size()) {
+    for_each_voxel(op, tile, op.down.fine, op.across.fine,
+                   [&](int i, Voxel at, int pixel) { all[i] = {at, pixel}; });
+    for (int i = count; count > 0 && i < round_up(count, kQueries) + kQueries; ++i)
+      all[i] = all[i - 1];
+  }
+};
+
+inline Query corner_of(const Neighborhood& op, const Corners& point, int c) {
+  const int y = point.down.pixel(c / 2), x = point.across.pixel(c % 2);
+  return {{0, y, x}, y * op.across.fine + x};
+}
 
 inline Corners read_point(const Neighborhood& op, Index item, Index index) {
   float uv[2];
@@ -68,65 +116,92 @@ class SortedCorners {
   int* data_ = nullptr;
 };
 
-struct Pixel {
-  int y, x;
-};
-
 class TileAttention {
  public:
-  const Range rows, columns;  // Of the span.
+  const Cuboid span;
   const Index keys;
   const Tile k, v;  // By key.
   const Tile p;     // By key, with a column for each query.
 
-  TileAttention(const Neighborhood& op, const TapTable& table, Index item, Index head, Range ys,
-                Range xs, Scratch& scratch)
-      : rows(op.down.span_of(ys)),
-        columns(op.across.span_of(xs)),
-        keys(rows.size() * columns.size()),
+  TileAttention(const Neighborhood& op, const TapTable& table, Index item, Index head,
+                const Cuboid& queries, Scratch& scratch)
+      : span(op.span_of(queries)),
+        keys(span.size()),
         k(take_tile(keys, op.width, scratch)),
         v(take_tile(keys, op.value_width, scratch)),
-        p(take_tile(keys + padded(op.width) + rows.size() + columns.size(), kQueries, scratch)),
+        p(take_tile(keys + padded(op.width) + span.zs.size() + span.ys.size() + span.xs.size(),
+                    kQueries, scratch)),
         op_(op),
         table_(table),
         queries_(op.q[item] + head * op.width),
         spares_(take_tile(kLanes, op.width, scratch)) {
     const Pointer all_keys = op.k[item], all_values = op.v[item];
-    for (Index key = 0; key < keys; ++key) {
-      const Index row = coarse_pixel(key) * op.heads + head;
+    for_each_key([&](int key, Voxel, int pixel) {
+      const Index row = Index{pixel} * op.heads + head;
       load_row(all_keys + row * op.width, op.width, k[key]);
       load_row(all_values + row * op.value_width, op.value_width, v[key]);
+    });
+    if (!op.bias) return;
+    bias_ = load_row(op.bias[item] + head * op.bias_size(), op.bias_size(), scratch);
+    scale_tile({bias_, 0}, 1, op.bias_size(), kLog2E);
+  }
+
+  // Calls `body(key, voxel, pixel)`.
+  template <class Body>
+  JAXOPS_INLINE void for_each_key(const Body& body) const {
+    for_each_voxel(op_, span, op_.down.coarse, op_.across.coarse, body);
+  }
+
+  // Calls `body(key, entry of the bias)` for each key in a query's window.
+  template <class Body>
+  JAXOPS_INLINE void for_each_tap(Voxel query, const Body& body) const {
+    const AxisTaps zs = table_.deep[query.z], ys = table_.down[query.y],
+                   xs = table_.across[query.x];
+    const int rows = span.ys.size(), columns = span.xs.size(), offsets = op_.across.offsets();
+    for (int z = zs.first; z < zs.first + static_cast<int>(zs.length); ++z) {
+      Index key = ((z - span.zs.first) * rows + ys.first - span.ys.first) * columns + xs.first -
+                  span.xs.first;
+      Index entry = op_.bias_entry(z - query.z, ys.first - query.y, xs.first - query.x);
+      for (uint32_t y = 0; y < ys.length; ++y, key += columns, entry += offsets) {
+        for (uint32_t x = 0; x < xs.length; ++x) body(key + x, entry + x);
+      }
     }
   }
 
-  Index coarse_pixel(Index key) const {
-    const int index = static_cast<int>(key), across = columns.size();
-    return Index{rows.first + index / across} * op_.across.coarse + columns.first + index % across;
+  Pointer query(const Query& one) const {
+    return queries_ + Index{one.pixel} * op_.heads * op_.width;
   }
-  Index fine_pixel(Pixel at) const { return Index{at.y} * op_.across.fine + at.x; }
-  Pointer query(Pixel at) const { return queries_ + fine_pixel(at) * op_.heads * op_.width; }
 
-  // Leaves in `p` what the first `count` of `pixels` weigh each key by, once multiplied by
-  // `inverses`. The other pixels of the last vector must be in the tile too.
-  void weigh(const Pixel* pixels, Index count, float* inverses) const {
-    const Tile q = p.from(keys, 0), down = q.from(padded(op_.width), 0);
-    const Tile across = down.from(rows.size(), 0);
+  // Leaves in `p` what the first `count` of `queries` weigh each key by, once multiplied by
+  // `inverses`. The other queries of the last vector must be in the tile too.
+  void weigh(const Query* queries, Index count, float* inverses) const {
+    const Tile q = p.from(keys, 0), deep = q.from(padded(op_.width), 0);
+    const Tile down = deep.from(span.zs.size(), 0), across = down.from(span.ys.size(), 0);
     gather_columns(
-        [&](Index j, float* spare) { return read_row(query(pixels[j]), op_.width, spare); }, count,
+        [&](Index j, float* spare) { return read_row(query(queries[j]), op_.width, spare); }, count,
         op_.width, q, spares_);
+    scale_tile(q, op_.width, count, op_.scale * kLog2E);  // Scores are in powers of two.
     multiply<Form::kByRows>({k.data, k.stride, keys, op_.width, q, p}, count);
-    const float unit = op_.scale * 1.44269504f;
+    for (Index j = 0; bias_ && j < count; ++j) {
+      const Tile column = p.from(0, j);
+      for_each_tap(queries[j].at, [&](Index key, Index entry) { *column[key] += bias_[entry]; });
+    }
     for (Index j = 0; j < count; j += kLanes) {
+      const Query* own = queries + j;
+      count_taps([&](int i) { return table_.deep[own[i].at.z]; }, span.zs, deep.from(0, j));
       const Vec on_map =
-          count_taps([&](int i) { return table_.down[pixels[j + i].y]; }, rows, down.from(0, j)) *
-          count_taps([&](int i) { return table_.across[pixels[j + i].x]; }, columns,
-                     across.from(0, j));
-      const Vec off_map = static_cast<float>(op_.down.taps * op_.down.taps) - on_map;
+          count_taps([&](int i) { return table_.down[own[i].at.y]; }, span.ys, down.from(0, j)) *
+          count_taps([&](int i) { return table_.across[own[i].at.x]; }, span.xs, across.from(0, j));
+      const Vec off_map = op_.pads() ? static_cast<float>(op_.window()) - on_map : Vec{};
       auto each_key = [&](const auto& body) {
         float* score = p.data + j;
-        for (int y = 0; y < rows.size(); ++y) {
-          for (int x = 0; x < columns.size(); ++x, score += p.stride) {
-            body(score, load(down[y] + j) * load(across[x] + j));
+        const Index columns = span.xs.size(), stride = p.stride;
+        for (int z = 0; z < span.zs.size(); ++z) {
+          for (int y = 0; y < span.ys.size(); ++y) {
+            const Vec line = load(deep[z] + j) * load(down[y] + j);
+            for (Index x = 0; x < columns; ++x, score += stride) {
+              body(score, line * load(across[x] + j));
+            }
           }
         }
       };
@@ -136,16 +211,17 @@ class TileAttention {
         store(score, s);
         peak = larger(s, peak);
       });
+      peak = peak == -kInfinity ? Vec{} : peak;  // A bias of -inf may have masked every key.
       transform(p.from(0, j), keys, 1, [&](auto& x) {
-        for (Vec& s : x) s = (s - peak) * unit;
+        for (Vec& s : x) s -= peak;
         power_of_two(x);
       });
       each_key([&](float* score, Vec times) {
         store(score, load(score) * times);
         total += load(score);
       });
-      total += off_map * exp_negative(smaller(Vec{}, peak * -op_.scale));
-      store(inverses + j, 1.0f / total);
+      total += off_map * exp_negative(smaller(Vec{}, peak / -kLog2E));
+      store(inverses + j, total == 0.0f ? Vec{} : 1.0f / total);
     }
   }
 
@@ -158,15 +234,20 @@ class TileAttention {
   }
 
  private:
+  static constexpr float kLog2E = 1.44269504f;
+
   // Row i of `counts` gets how often each lane taps index i of the span. Returns their sum.
   template <class TapsOf>
   static Vec count_taps(const TapsOf& taps_of, Range span, Tile counts) {
-    Bits first, packed;
-    for (int i = 0; i < kLanes; ++i) first[i] = taps_of(i).first, packed[i] = taps_of(i).counts;
+    Bits first, length, packed;
+    for (int i = 0; i < kLanes; ++i) {
+      const AxisTaps taps = taps_of(i);
+      first[i] = taps.first, length[i] = taps.length, packed[i] = taps.counts;
+    }
     Vec sum{};
     for (int i = 0; i < span.size(); ++i) {
       const Bits step = static_cast<uint32_t>(span.first + i) - first;
-      const Bits times = step < 16u ? packed >> (2u * step & 31u) & 3u : Bits{};
+      const Bits times = step < length ? packed >> (2u * step & 31u) & 3u : Bits{};
       store(counts[i], __builtin_convertvector((Mask)times, Vec));
       sum += load(counts[i]);
     }
@@ -177,6 +258,7 @@ class TileAttention {
   const TapTable& table_;
   const Pointer queries_;
   const Tile spares_;
+  float* bias_ = nullptr;
 };
 
 }  // namespace jaxops::JAXOPS_VARIANT

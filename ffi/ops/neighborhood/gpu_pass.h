@@ -1,7 +1,7 @@
 // One pass of neighbourhood attention or its gradients, on matrix cores.
 //
 // Tiling: a block owns 64 lines, 16 a warp, and a slice of their results' channels. The lines are a
-//         tile's queries, or 8 by 8 keys; the other kind passes by in steps. A step's weights are
+//         tile's queries, or 64 keys; the other kind passes by in steps. A step's weights are
 //         worked out in registers, and are then the left factor of the next product. Widths are
 //         run-time values, so there is one kernel for each type of factor.
 #pragma once
@@ -15,22 +15,32 @@ namespace jaxops::gpu {
 enum class Pass {
   kForward,     // The sum of w p v.
   kStatistics,  // Each query's log-sum-exp and m.
-  kQueries,     // The sum of delta k.
-  kKeys,        // The sum of delta q.
+  kQueries,     // The sum of scale delta k. It also leaves delta for the bias's gradient.
+  kKeys,        // The sum of scale delta q.
   kValues,      // The sum of w p cotangent.
 };
 
 constexpr int kKeySide = 8, kLines = kKeySide * kKeySide, kStep = 32;
 constexpr int kSlice = kIsNvidia ? 128 : 64;  // Wider sums would spill on AMD's chips.
 
+// Within one map, keys are cut into tiles as the queries are.
+JAXOPS_INLINE int key_tiles(const NeighborAxis& axis) {
+  return axis.crosses_scales ? (axis.coarse + kKeySide - 1) / kKeySide : axis.tiles();
+}
+JAXOPS_INLINE Range keys_of(const NeighborAxis& axis, int tile) {
+  if (!axis.crosses_scales) return axis.pixels_of(tile);
+  return {tile * kKeySide, static_cast<int>(min(axis.coarse, (tile + 1) * kKeySide))};
+}
+
 struct PassPlan {
   Neighborhood op;
   Queries queries;
   Tensor statistics;  // By query number and head: the log-sum-exp to base 2, and m.
   Tensor result;      // Rows of `width` for each head.
+  Tensor deltas;      // By query, head and tap of the window, if the bias has a gradient.
   Pass pass;
   int width;
-  Divisor slices, heads, across, down;
+  Divisor slices, heads, across, down, deep;
 };
 
 template <class T>
@@ -43,14 +53,18 @@ class PassBlock {
   using Mixed = FollowingTile<T, kSlice, kStep>;
   using Middle = Sums<T>[1][kStep / kSide];
 
-  // What a line of either kind is. Its `pixel` is -1 if it is none.
+  // What a line of either kind is. Its `pixel` is -1 if it is none. A key's `entry` less a query's
+  // is their entry of the bias, and likewise `tap` gives the key's place in the query's window.
   struct QueryNote {
     int pixel, number;
-    AxisTaps down, across;
+    AxisTaps deep, down, across;
     float weight, log_total, mean;
+    uint32_t entry, tap;
   };
   struct KeyNote {
-    int pixel, y, x;
+    int pixel;
+    Voxel at;
+    uint32_t entry, tap;
   };
   static constexpr int kTileBytes =
       Own::kBytes + Other::kBytes + Mixed::kBytes > kWarps* Strip<kSlice>::kBytes
@@ -61,42 +75,48 @@ class PassBlock {
   JAXOPS_DEVICE PassBlock(const PassPlan& plan, Index block) : plan_(plan), op_(plan.op) {
     channel_ = static_cast<int>(plan.slices.split(block)) * kSlice;
     head_ = static_cast<int>(plan.heads.split(block));
-    column_ = static_cast<int>(plan.across.split(block));
-    row_ = static_cast<int>(plan.down.split(block));
+    tile_.x = static_cast<int>(plan.across.split(block));
+    tile_.y = static_cast<int>(plan.down.split(block));
+    tile_.z = static_cast<int>(plan.deep.split(block));
     item_ = block;
+    bias_ = op_.bias[item_] + Index{head_} * op_.bias_size();
+    deltas_ =
+        channel_ == 0 ? typed<float>(plan.deltas[item_] + Index{head_} * op_.window()) : nullptr;
   }
 
   // Both kinds of block run the same loops, so that a step is compiled once.
   JAXOPS_DEVICE void run() {
-    const int tiles_across = op_.across.tiles(), tile = row_ * tiles_across + column_;
-    Range ys, xs, own{0, 1}, bands{0, 1}, reach{};
+    Cuboid keys, reach{{0, 1}, {0, 1}, {0, 1}};  // The latter is of tiles.
+    Range own{0, 1};
     if (owns_keys()) {
-      ys = {row_ * kKeySide, remaining(op_.down.coarse, 0, (row_ + 1) * kKeySide)};
-      xs = {column_ * kKeySide, remaining(op_.across.coarse, 0, (column_ + 1) * kKeySide)};
-      bands = op_.down.tiles_that_reach(ys);
-      reach = op_.across.tiles_that_reach(xs);
+      keys = {keys_of(op_.deep, tile_.z), keys_of(op_.down, tile_.y), keys_of(op_.across, tile_.x)};
+      if (keys.size() == 0) return;
+      reach = {op_.deep.tiles_that_reach(keys.zs), op_.down.tiles_that_reach(keys.ys),
+               op_.across.tiles_that_reach(keys.xs)};
     } else {
-      ys = op_.down.pixels_of(row_), xs = op_.across.pixels_of(column_);
-      if (merges()) ++ys.end, ++xs.end;
-      ys = op_.down.span_of(ys), xs = op_.across.span_of(xs);
-      own = {start_of(tile), start_of(tile + 1)};
+      keys = op_.queries_of(tile_);
+      if (keys.size() == 0) return;
+      if (merges()) ++keys.ys.end, ++keys.xs.end;
+      keys = op_.span_of(keys);
+      own = {start_of(tile_), start_of({tile_.z, tile_.y, tile_.x + 1})};
     }
     JAXOPS_ROLLED
     for (; own.first < own.end; own.first += kLines) {
       sync_block();
-      owns_keys() ? note_keys(ys, xs, 0, kLines) : note_queries(own, kLines);
+      owns_keys() ? note_keys(keys, 0, kLines) : note_queries(own, kLines);
       sync_block();
       Running running = begin();
       JAXOPS_ROLLED
-      for (int band = bands.first; band < bands.end; ++band) {
-        Range others{0, ys.size() * xs.size()};
+      for (int band = 0; band < reach.zs.size() * reach.ys.size(); ++band) {
+        Range others{0, keys.size()};
         if (owns_keys()) {
-          others = {start_of(band * tiles_across + reach.first),
-                    start_of(band * tiles_across + reach.end)};
+          const int z = reach.zs.first + band / reach.ys.size(),
+                    y = reach.ys.first + band % reach.ys.size();
+          others = {start_of({z, y, reach.xs.first}), start_of({z, y, reach.xs.end})};
         }
         JAXOPS_ROLLED
         for (; others.first < others.end; others.first += kStep) {
-          owns_keys() ? note_queries(others, kStep) : note_keys(ys, xs, others.first, kStep);
+          owns_keys() ? note_queries(others, kStep) : note_keys(keys, others.first, kStep);
           sync_block();
           step(running);
           sync_block();
@@ -116,7 +136,10 @@ class PassBlock {
   JAXOPS_DEVICE bool owns_keys() const { return plan_.pass >= Pass::kKeys; }
   JAXOPS_DEVICE bool is_online() const { return plan_.pass <= Pass::kStatistics; }
   JAXOPS_DEVICE bool merges() const { return op_.samples && plan_.pass == Pass::kForward; }
-  JAXOPS_DEVICE int start_of(int tile) const { return plan_.queries.start(op_, item_, tile); }
+  JAXOPS_DEVICE int start_of(Voxel tile) const {
+    const Index row = tile.z * Index{op_.down.tiles()} + tile.y;
+    return plan_.queries.start(op_, item_, static_cast<int>(row * op_.across.tiles() + tile.x));
+  }
   static JAXOPS_DEVICE int line(int r) { return warp() * kSide + Layout::row(r); }
 
   static JAXOPS_DEVICE QueryNote* query_notes() {
@@ -129,23 +152,40 @@ class PassBlock {
     return item_of<float>(plan_.statistics, item_) + 2 * (Index{number} * op_.heads + head_);
   }
 
-  JAXOPS_DEVICE void note_keys(Range ys, Range xs, int first, int count) const {
+  // A voxel's number in a cuboid of that many rows and columns. Only differences of two are used,
+  // so it may wrap around.
+  static JAXOPS_DEVICE uint32_t number_in(Voxel at, uint32_t rows, uint32_t columns) {
+    return (at.z * rows + at.y) * columns + at.x;
+  }
+  JAXOPS_DEVICE uint32_t entry_of(Voxel at) const {
+    return number_in(at, op_.down.offsets(), op_.across.offsets());
+  }
+  JAXOPS_DEVICE uint32_t tap_of(Voxel at) const {
+    return number_in(at, op_.down.taps, op_.across.taps);
+  }
+
+  JAXOPS_DEVICE void note_keys(const Cuboid& keys, int first, int count) const {
     if (thread() >= count) return;
-    const int index = first + thread();
-    const int y = ys.first + index / xs.size(), x = xs.first + index % xs.size();
-    key_notes()[thread()] = {y < ys.end ? y * op_.across.coarse + x : -1, y < ys.end ? y : -1, x};
+    KeyNote& note = key_notes()[thread()];
+    note = {-1, {-1, -1, -1}, 0, 0};
+    if (first + thread() >= keys.size()) return;
+    const Voxel at = keys.at(first + thread());
+    note = {op_.key_pixel(at), at, entry_of(at), tap_of(at)};
   }
 
   JAXOPS_DEVICE void note_queries(Range range, int count) const {
     if (thread() >= count) return;
     QueryNote& note = query_notes()[thread()];
-    note = {-1, -1, {}, {}, 0.0f, 0.0f, 0.0f};
+    note = {-1, -1, {}, {}, {}, 0.0f, 0.0f, 0.0f, 0, 0};
     if (thread() >= range.size()) return;
     const Query query = plan_.queries.at(op_, item_, range.first + thread());
     if (query.pixel < 0) return;
     note.pixel = query.pixel, note.number = query.number, note.weight = query.weight;
-    note.down = op_.down.taps_of(query.y);
-    note.across = op_.across.taps_of(query.x);
+    note.deep = op_.deep.taps_of(query.at.z);
+    note.down = op_.down.taps_of(query.at.y);
+    note.across = op_.across.taps_of(query.at.x);
+    note.entry = entry_of(query.at) - op_.bias_entry(0, 0, 0);
+    note.tap = tap_of({note.deep.first, note.down.first, note.across.first});
     if (is_online()) return;
     note.log_total = statistics_of(query.number)[0];
     note.mean = statistics_of(query.number)[1];
@@ -173,7 +213,7 @@ class PassBlock {
     JAXOPS_EACH(r, Layout::kRows) {
       if (!is_online()) continue;
       const QueryNote& note = query_notes()[line(r)];
-      const int off_map = op_.down.taps * op_.down.taps - note.down.on_map() * note.across.on_map();
+      const int off_map = op_.pads() ? op_.window() - note.down.on_map() * note.across.on_map() : 0;
       running.peak[r] = off_map ? 0.0f : -kInfinity;
       running.total[r] = Layout::mate() == 0 ? static_cast<float>(off_map) : 0.0f;
     }
@@ -220,13 +260,20 @@ class PassBlock {
         const int own = line(r), other = n * kSide + Layout::column(c);
         const QueryNote& query = query_notes()[owns_keys() ? other : own];
         const KeyNote& key = key_notes()[owns_keys() ? own : other];
-        const int times = query.down.at(key.y) * query.across.at(key.x);
+        const int times =
+            query.deep.at(key.at.z) * query.down.at(key.at.y) * query.across.at(key.at.x);
         float& x = s[0][n].v[r][c];
-        x = times ? x * (op_.scale * kLog2E) + fast_log2(static_cast<float>(times)) : -kInfinity;
+        x *= op_.scale;
+        if (bias_) x += load_one(bias_, static_cast<int>(key.entry - query.entry), times > 0);
+        x = times ? x * kLog2E + fast_log2(static_cast<float>(times)) : -kInfinity;
         peak = fmaxf(peak, x);
         if (is_online()) continue;
         x = query.weight * fast_exp2(x - query.log_total);
-        if (!mixes_values) x *= op_.scale * (e[0][n].v[r][c] - query.mean);
+        if (mixes_values) continue;
+        x *= e[0][n].v[r][c] - query.mean;
+        if (deltas_ && times)
+          deltas_[Index{query.pixel} * op_.heads * op_.window() + (key.tap - query.tap)] = x;
+        x *= op_.scale;
       }
       fence_schedule();
     }
@@ -252,10 +299,12 @@ class PassBlock {
       if (!is_online()) continue;
       auto sum = [](float a, float b) { return a + b; };
       const float total = Layout::across_row(running.total[r], sum);
-      const float mean = Layout::across_row(running.mean[r], sum), inverse = fast_reciprocal(total);
+      const float mean = Layout::across_row(running.mean[r], sum);
+      // A bias of -inf may have masked every key.
+      const float inverse = total == 0.0f ? 0.0f : fast_reciprocal(total);
       const QueryNote& note = query_notes()[line(r)];
       if (plan_.pass == Pass::kStatistics && note.pixel >= 0 && Layout::mate() == 0) {
-        statistics_of(note.number)[0] = running.peak[r] + fast_log2(total);
+        statistics_of(note.number)[0] = total == 0.0f ? 0.0f : running.peak[r] + fast_log2(total);
         statistics_of(note.number)[1] = mean * inverse;
       }
       // A point's corners are four neighbouring rows.
@@ -270,7 +319,7 @@ class PassBlock {
         }
       }
     }
-    if (plan_.pass == Pass::kStatistics) return;
+    if (!plan_.result) return;
     const int count = remaining(plan_.width, channel_, kSlice);
     const Pointer result = plan_.result[item_] + (Index{head_} * plan_.width + channel_);
     write_out<T>(running.sums, kSide, count, [&](int i, int j, const auto& x) {
@@ -284,7 +333,10 @@ class PassBlock {
   const PassPlan& plan_;
   const Neighborhood& op_;
   Index item_;
-  int channel_, head_, column_, row_;
+  int channel_, head_;
+  Voxel tile_;
+  Pointer bias_;
+  float* deltas_;
 };
 
 template <class T>

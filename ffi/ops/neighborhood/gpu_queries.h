@@ -18,7 +18,7 @@ JAXOPS_DEVICE Corners read_point(const Neighborhood& op, Index item, Index index
 struct Query {
   int pixel;   // Or -1 for none.
   int number;  // `4 * point + corner`, or else the pixel.
-  int y, x;
+  Voxel at;
   float weight;
 };
 
@@ -42,17 +42,17 @@ struct Queries {
 
   JAXOPS_DEVICE Query at(const Neighborhood& op, Index item, int index) const {
     if (!op.samples) {
-      const int tile = index / area, within = index % area, across = op.across.tiles();
-      const int y = tile / across * op.down.tile + within / op.across.tile;
-      const int x = tile % across * op.across.tile + within % op.across.tile;
-      const int pixel = y < op.down.fine && x < op.across.fine ? y * op.across.fine + x : -1;
-      return {pixel, pixel, y, x, 1.0f};
+      const Cuboid tile = op.queries_of(op.tile_at(index / area));
+      if (index % area >= tile.size()) return {-1, -1, {}, 0.0f};
+      const Voxel voxel = tile.at(index % area);
+      const int pixel = op.query_pixel(voxel);
+      return {pixel, pixel, voxel, 1.0f};
     }
     const int number = per_entry == 4 ? 4 * entries(item)[index / 4].value + index % 4
                                       : entries(item)[index].value;
     const Corners point = read_point(op, item, number / 4);
     const int y = point.down.pixel(number / 2 % 2), x = point.across.pixel(number % 2);
-    return {y * op.across.fine + x, number, y, x, point.weight(number % 4)};
+    return {y * op.across.fine + x, number, {0, y, x}, point.weight(number % 4)};
   }
 };
 
@@ -69,9 +69,10 @@ struct CornerKey {
 };
 
 inline Queries list_queries(Context& context, const Neighborhood& op, int per_entry) {
-  Queries queries{{}, 4 / per_entry * op.points, op.down.tile * op.across.tile, per_entry};
+  Queries queries{
+      {}, 4 / per_entry * op.points, op.deep.tile * op.down.tile * op.across.tile, per_entry};
   if (Index{op.tiles()} * queries.area > kMostEntries) {
-    throw std::invalid_argument("the fine map is too large for a GPU");
+    throw std::invalid_argument("the map is too large for a GPU");
   }
   if (!op.samples) return queries;
   queries.sorted = SortedLists(context, op.q, op.items, 1, queries.count, op.tiles(), queries.area);

@@ -104,7 +104,6 @@ def pixal3d_conditioning(
     )
     with scope(implementation):
         fine = naf.sample(image, features, uv, size)
-        values = features[..., None, :]
-        zeros = jnp.zeros_like(values[..., :1])  # With one tap, this samples bilinearly.
-        coarse = ops.neighborhood_sample(zeros, zeros, values, uv, kernel_size=1)
-    return jnp.concatenate([coarse[..., 0, :], fine], -1)
+        coarse = ops.grid_sample(features, 2 * uv - 1, padding_mode="border")
+    coarse = jnp.where(jnp.isnan(uv).any(-1, keepdims=True), jnp.nan, coarse)  # As NAF's sample is.
+    return jnp.concatenate([coarse, fine], -1)

@@ -1,5 +1,6 @@
-"""Samples of `neighborhood_upsample` and `neighborhood_sample`."""
+"""Samples of the three kinds of neighbourhood attention."""
 
+from math import prod
 from typing import Any
 
 from jaxops._core.samples import (
@@ -77,5 +78,49 @@ SAMPLE = {
     ],
     Tag.GPU_TABLE | GRADIENTS: [
         neighborhood("30,000 points", (512, 512), (64, 64), _NAF, 9, points=30_000)
+    ],
+}
+
+
+def within(
+    label: str, items: tuple, size: tuple, widths: tuple, kernel_size: tuple, **more: Any
+) -> Sample:
+    """`widths` are as in `neighborhood`. `bias=True` gives it one."""
+    heads, d, e = widths
+    arrays = {name: normal(*items, *size, heads, n) for name, n in {"q": d, "k": d, "v": e}.items()}
+    if more.get("bias"):
+        more["bias"] = normal(heads, *(2 * side - 1 for side in kernel_size))
+    macs = prod((*items, *size, *kernel_size)) * heads * (d + e)
+    return sample(
+        "neighborhood_attention", label, macs=macs, **arrays, kernel_size=kernel_size, **more
+    )
+
+
+_ALL_KINDS: dict[str, Any] = {
+    "dilation": (1, 2, 1),
+    "stride": (2, 1, 3),
+    "is_causal": (True, False, False),
+}
+ATTENTION = {
+    FIRST: [within("small", (8,), (4, 6), (2, 3, 5), (3, 2), dilation=(1, 2), bias=True)],
+    CONFORMANCE: [
+        within("line", (2,), (97,), (1, 8, 4), (20,), dilation=3, is_causal=True, scale=-0.4),
+        within("volume", (), (5, 7, 6), (2, 4, 9), (3, 2, 4), bias=True, **_ALL_KINDS),
+        within("no-items", (0,), (3, 3), (1, 2, 2), (3, 3)),
+    ],
+    HEAVY: [
+        within(
+            "tiles", (), (33, 19), (1, 40, 136), (7, 6), dilation=(2, 1), stride=(1, 4), bias=True
+        )
+    ],
+    VERIFY: [
+        within("7x7, dilated", (2,), (19, 22), (2, 32, 32), (7, 7), dilation=2, bias=True),
+        within("volume", (), (6, 9, 10), (1, 16, 16), (3, 4, 5), **_ALL_KINDS),
+    ],
+    Tag.GPU_TABLE | GRADIENTS: [
+        within("8x56x56, 7x7", (8,), (56, 56), (2, 32, 32), (7, 7)),
+        within(
+            "8x56x56, dilated, bias", (8,), (56, 56), (2, 32, 32), (7, 7), dilation=4, bias=True
+        ),
     ],
 }

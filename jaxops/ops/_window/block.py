@@ -131,9 +131,7 @@ class WindowWeights:
 
 
 def kind_code(op: str, kind: Any) -> int:
-    if not isinstance(kind, str) or kind not in KINDS:
-        raise ValueError(f"{op}: `kind` must be one of {KINDS}, got {kind!r}.")
-    return KINDS.index(kind)
+    return options.choice(op, "kind", kind, KINDS)
 
 
 def _require(condition: Any, problem: str) -> None:
