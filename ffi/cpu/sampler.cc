@@ -18,6 +18,9 @@ struct Loader {
   static JAXOPS_INLINE Vec at(const char* row, Index channel) {
     return load_as<kType>(row + channel * kBytes);
   }
+  JAXOPS_INLINE Vec inside(uint32_t pixel, Index channel) const {
+    return at(map + pixel * stride, channel);
+  }
 
   template <int kVectors>
   JAXOPS_INLINE void mix(Taps taps, Index channel, float* out, bool adds) const {
@@ -38,6 +41,36 @@ struct Loader {
     });
   }
 };
+
+// Lane i of `out[c]` becomes element c of `row(i)`.
+template <class Row, int... I>
+JAXOPS_INLINE void to_channels(const Row& row, Vec (&out)[4], std::integer_sequence<int, I...>) {
+  Vec rows[4];  // Each group of four lanes holds a row.
+  JAXOPS_EACH(r, 4) {
+    rows[r] = row(r);
+    if constexpr (kLanes > 4)
+      rows[r] = shuffle<(I / 4 == 1 ? kLanes + I % 4 : I)...>(rows[r], row(r + 4));
+    if constexpr (kLanes > 8) {
+      const Vec upper = shuffle<(I < 4 ? I : kLanes + I % 4)...>(row(r + 8), row(r + 12));
+      rows[r] = shuffle<(I < 8 ? I : kLanes + I - 8)...>(rows[r], upper);
+    }
+  }
+  Vec pairs[4];
+  JAXOPS_EACH(r, 2) {
+    pairs[r] = shuffle<(I / 4 * 4 + I % 4 / 2 + I % 2 * kLanes)...>(rows[2 * r], rows[2 * r + 1]);
+    pairs[r + 2] =
+        shuffle<(I / 4 * 4 + 2 + I % 4 / 2 + I % 2 * kLanes)...>(rows[2 * r], rows[2 * r + 1]);
+  }
+  JAXOPS_EACH(c, 2) {
+    out[2 * c] = shuffle<(I & 2 ? kLanes + I - 2 : I)...>(pairs[2 * c], pairs[2 * c + 1]);
+    out[2 * c + 1] = shuffle<(I & 2 ? kLanes + I : I + 2)...>(pairs[2 * c], pairs[2 * c + 1]);
+  }
+}
+
+template <class Row>
+JAXOPS_INLINE void to_channels(const Row& row, Vec (&out)[4]) {
+  to_channels(row, out, Lanes{});
+}
 
 }  // namespace
 
@@ -63,6 +96,13 @@ JAXOPS_INLINE void MapReader::with_loader(const Body& body) const {
   }
 }
 
+JAXOPS_INLINE bool MapReader::is_simple(const TapBlock& block, Index n) const {
+  if (n > 4 || block.count != 4) return false;
+  Mask is_edge{};
+  JAXOPS_EACH(k, 4) is_edge |= load<Bits>(block.pixels[k]) >= first_copied_;
+  return largest_lane(-is_edge) == 0;
+}
+
 void MapReader::mix(Taps taps, Index n, float* out, bool adds) const {
   with_loader([&](const auto loader) { loader.mix(taps, 0, n, out, adds); });
 }
@@ -70,14 +110,14 @@ void MapReader::mix(Taps taps, Index n, float* out, bool adds) const {
 void MapReader::sample(const TapBlock& block, Index points, Index channel, Index n,
                        Tile out) const {
   with_loader([&](const auto loader) {
-    if (n > kLanes || block.count != 4) {
+    if (!is_simple(block, n)) {
       for (Index i = 0; i < points; ++i) loader.mix(block.of(i), channel, n, out[i], false);
       return;
     }
-    // A picture's bilinear samples are too short for any loop inside this one.
     for (Index i = 0; i < points; ++i) {
-      const Taps taps = block.of(i);
-      loader.template mix<1>({taps.pixels, taps.weights, 4, kLanes}, channel, out[i], false);
+      Vec sum{};
+      JAXOPS_EACH(k, 4) sum += block.weights[k][i] * loader.inside(block.pixels[k][i], channel);
+      store(out[i], sum);
     }
   });
 }
@@ -87,12 +127,24 @@ void MapReader::add_dots(const TapBlock& block, Index channel, Index n, Tile ter
   const Index last = (n - 1) / kLanes * kLanes;
   const Mask counts = first_lanes(n - last);
   with_loader([&](const auto loader) {
+    if (is_simple(block, n)) {
+      Vec g[4];
+      to_channels([&](int i) { return load(terms[i]); }, g);
+      JAXOPS_EACH(k, 4) {
+        Vec values[4], dot{};
+        to_channels([&](int i) { return loader.inside(block.pixels[k][i], channel); }, values);
+        JAXOPS_EACH(c, 4) dot = c < n ? dot + g[c] * values[c] : dot;
+        dots[k] += dot;
+      }
+      return;
+    }
     for (int k = 0; k < block.count; ++k) {
       const char* rows[kLanes];
       Vec sums[kLanes];
       JAXOPS_EACH(i, kLanes) {
         rows[i] = loader.row(block.pixels[k][i]);
-        sums[i] = counts ? loader.at(rows[i], channel + last) * load(terms[i] + last) : Vec{};
+        sums[i] =
+            (Vec)(counts & (Mask)(loader.at(rows[i], channel + last) * load(terms[i] + last)));
       }
       for (Index c = 0; c < last; c += kLanes) {
         JAXOPS_EACH(i, kLanes) sums[i] += loader.at(rows[i], channel + c) * load(terms[i] + c);

@@ -37,10 +37,22 @@ struct TapBlock {
   int32_t pixels[kMost][kLanes];
   float weights[kMost][kLanes];
 
+  // `kCount` is the count, where the caller knows it.
+  template <int kCount = 0>
   JAXOPS_INLINE Taps of(Index point) const {
-    return {&pixels[0][0] + point, &weights[0][0] + point, count, kLanes};
+    return {&pixels[0][0] + point, &weights[0][0] + point, kCount ? kCount : count, kLanes};
   }
 };
+
+template <int kDistance = kLanes / 2>
+JAXOPS_INLINE int32_t largest_lane(Mask v) {
+  if constexpr (kDistance == 0) {
+    return v[0];
+  } else {
+    const Mask other = (Mask)swap_lanes<kDistance>((Vec)v);
+    return largest_lane<kDistance / 2>(v > other ? v : other);
+  }
+}
 
 template <int N>
 struct Count {
@@ -101,6 +113,10 @@ class MapReader {
  private:
   template <class Body>
   JAXOPS_INLINE void with_loader(const Body& body) const;
+
+  // Whether these are a picture's bilinear taps, and all can be read where they lie. Such samples
+  // are too short for any loop or check inside them.
+  JAXOPS_INLINE bool is_simple(const TapBlock& block, Index n) const;
 
   Pointer map_, tail_, zeros_;
   Index channels_;

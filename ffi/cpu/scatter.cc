@@ -12,16 +12,14 @@ constexpr Index kMostBands = 256, kMostRevisits = 16;
 }  // namespace
 
 void Reach::include(const TapBlock& block) {
-  Bits least = ~Bits{};  // Unsigned, so that -1 is the largest.
-  Mask most = Mask{} - 1;
+  Mask least = Mask{} + INT32_MAX, most = Mask{} - 1;
   for (int k = 0; k < block.count; ++k) {
-    const Mask pixels = load<Mask>(block.pixels[k]);
-    least = (Bits)pixels < least ? (Bits)pixels : least;
+    const Mask pixels = load<Mask>(block.pixels[k]),
+               inside = pixels & INT32_MAX;  // -1 is now last.
+    least = inside < least ? inside : least;
     most = pixels > most ? pixels : most;
   }
-  for (int i = 0; i < kLanes; ++i) {
-    if (most[i] >= 0) include(Reach{static_cast<int32_t>(least[i]), most[i] + 1});
-  }
+  include(Reach{-largest_lane(-least), largest_lane(most) + 1});
 }
 
 Band::Band(Index first_, Index count_, Index channels, const Reach* reaches, Index sources,
@@ -63,12 +61,22 @@ bool Band::localize(TapBlock& block) const {
     store(block.pixels[k], is_own ? (Mask)place : Mask{} - 1);
     hits |= is_own;
   }
-  return largest_of(hits ? splat(1.0f) : Vec{}) > 0.0f;
+  return largest_lane(-hits) > 0;
 }
 
 void Band::add(const TapBlock& block, Index points, Index channel, Index n, Tile terms) const {
   Mask hits{};
   for (int k = 0; k < block.count; ++k) hits |= load<Mask>(block.pixels[k]) >= 0;
+  if (channels_ <= 4 && block.count == 4) {  // A picture's bilinear taps, with no inner loop.
+    const Tile sums{sums_.data + channel, 4};
+    const Mask counts = first_lanes(n);
+    for (Index i = 0; i < points; ++i) {
+      const Mask all = counts & load<Mask>(terms[i]);
+      const Quad few[] = {load<Quad>(&all)};
+      if (hits[i]) add_taps(block.of<4>(i), few, sums);
+    }
+    return;
+  }
   for (Index i = 0; i < points; ++i) {
     if (hits[i]) add_point(block.of(i), channel, n, terms[i]);
   }
@@ -93,7 +101,7 @@ Index band_size(const Context& context, const Reach* reaches, Index items, Index
   const Index least = max(kCachedFloats / floats, ceil_div(pixels, kMostBands));
   const Index most = max(kMostFloats / floats, ceil_div(pixels, kMostRevisits));
   const Index share = ceil_div(pixels, ceil_div(context.threads(), items));
-  const Index size = min(max(least, min(2 * typical, most)), share);
+  const Index size = min(max(least, min(4 * typical, most)), share);
   return max(size, ceil_div(Context::kElementsPerTask / 8, floats));
 }
 

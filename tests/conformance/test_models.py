@@ -74,12 +74,13 @@ def kit():
         "conv": nn.Conv2d.init(KEY, 4, 8, 3, padding="SAME", dilation=2),
         "norm": nn.GroupNorm.init(KEY, 8, groups=2),
         "block": nn.TransformerBlock.init(KEY, 8, heads=2, gated=True, layer_scale=0.5, **rates),
+        "near": nn.TransformerBlock.init(KEY, 8, heads=2, kernel_size=(2, 2), dilation=2),
         "across": nn.MultiHeadAttention.init(KEY, 8, heads=2, bias=False),
     }
 
 
 def with_kit(kit, x, source):
-    tokens, _ = nn.flatten_pyramid([kit["norm"](kit["conv"](x))])
+    tokens, _ = nn.flatten_pyramid([kit["near"](kit["norm"](kit["conv"](x)))])
     tokens = kit["block"](tokens, is_causal=True, key=KEY)
     return kit["across"](tokens, source, residual=tokens)
 

@@ -25,6 +25,7 @@ from jaxops._core.samples import Tag  # noqa: E402
 SAMPLES = {str(sample): sample for sample in samples_for(Tag.GPU_TABLE | Tag.VERIFY)}
 MEMORY = "attention-SAM 2's memory"
 HEADS = {32: "attention-4096x4096, 8 heads of 32", 96: "attention-4096x4096, 4 heads of 96"}
+GRID = "grid_sample-2x256x256x64"
 DTYPES = ("bfloat16", "float32")
 # A multiprocessor of an H100. Each block's shared memory costs 1 KiB more.
 PROCESSORS, REGISTERS, SHARED_BYTES = 132, 2**16, 228 * 2**10
@@ -148,11 +149,41 @@ def window_block():
 def sorting():
     blocks = [
         launch.blocks
-        for name in ("deformable_attention-1 x 22223 queries", "neighborhood_sample-30,000 points")
+        for name in (
+            "deformable_attention-1 x 22223 queries",
+            "neighborhood_sample-30,000 points",
+            GRID,
+        )
         for launch in launches(name, "bfloat16", gradients=True, sampled=0)
         if launch.kernel.startswith(("KeyKernel", "DigitKernel", "ScanKernel"))
     ]
     yield at_least("Blocks of any pass, for one item", blocks, PROCESSORS)
+
+
+def sampling():
+    names = GRID, "roi_align-1,000 boxes", "deform_conv2d-3x3, 100x152x128"
+    own = ("GridBody", "SlopeKernel", "ScatterKernel", "Align", "DeformProblem")
+    every = [
+        launch
+        for name in names
+        for launch in launches(name, "bfloat16", gradients=True, sampled=0)
+        if any(word in launch.kernel for word in own)
+    ]
+    yield at_least("Blocks of any kernel", [x.blocks for x in every], 119)
+    yield at_least("Warps on a multiprocessor", list(map(resident_warps, every)), 16)
+    forward = [launches(name, "bfloat16")[0] for name in names]
+    yield at_least("Share of the sectors' bytes used, forward", list(map(sector_use, forward)), 0.7)
+    (nms,) = (
+        x for x in launches("nms-600 boxes", "float32", sampled=999) if "Suppress" in x.kernel
+    )
+    yield at_most("Bank conflicts a request, in `nms`", [conflicts(nms)], 0.07)
+
+
+def neighborhoods():
+    plain, dilated = (f"neighborhood_attention-8x56x56, {x}" for x in ("7x7", "dilated, bias"))
+    every = [launch_of("NeighborhoodKernel", name, "bfloat16") for name in (plain, dilated)]
+    yield at_least("Blocks", [x.blocks for x in every], 2 * PROCESSORS)
+    yield from _common(every, 8)
 
 
 def _common(every, least_warps, most_conflicts=0.07):
@@ -166,6 +197,8 @@ GROUPS = {
     "Attention backward": attention_backward,
     "TF32 products": tf32_products,
     "Window block": window_block,
+    "Sampling": sampling,
+    "Neighbourhoods": neighborhoods,
     "Sorting": sorting,
 }
 

@@ -233,3 +233,19 @@ def test_settings_make_a_model_of_the_same_form(every_model):
 def test_refusals(make, error, message):
     with pytest.raises(error, match=message):
         jax.eval_shape(make)
+
+
+def test_a_dinat_layer_pads_a_small_map(tmp_path):
+    block = nn.TransformerBlock.init(jax.random.key(0), 6, heads=2, kernel_size=(3, 3), dilation=2)
+    block = jax.tree.map(
+        lambda x: x + 0.1 * np.cos(np.arange(x.size, dtype="f4")).reshape(x.shape), block
+    )
+    x = np.random.default_rng(0).standard_normal((2, 4, 9, 6), "f4")
+    wide, near = jax.tree.map(lambda x: np.asarray(x, "f8"), (block, block.attention))
+    normed = oracles.layer_norm(x, wide.attention_norm.scale, wide.attention_norm.bias)
+    qkv = oracles.linear(np.pad(normed, [(0, 0), (0, 2), (0, 0), (0, 0)]), *near.qkv)
+    heads = np.moveaxis(qkv.reshape(2, 6, 9, 3, 2, 3), 3, 0)
+    mixed = oracles.neighborhood_attention(*heads, (3, 3), bias=near.table, dilation=2)
+    want = x + oracles.linear(mixed[:, :4].reshape(x.shape), *near.output)
+    jaxops.save(tmp_path / "block", block)
+    assert_close(jax.jit(lambda block: block.attend(x))(jaxops.load(tmp_path / "block")), want)

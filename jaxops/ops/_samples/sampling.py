@@ -77,6 +77,7 @@ GRID_SAMPLE = {
         grid("nearest", (), (3, 4, 5), 1, (41,), mode="nearest", align_corners=True, **_BORDER),
         grid("pixels", (2,), (7, 1), 72, (3, 5), _PIXELS, normalized=False, **_BORDER),
         grid("volume", (), (4, 3, 5), 6, (21,), _FAR, align_corners=True, **_MIRROR),
+        grid("picture", (), (30, 40), 3, (70,), {"scale": 0.25}),
         grid("no-points", (2,), (3, 3), 2, (0,)),
         grid("no-pixels", (2,), (0, 3), 2, (4,), **_BORDER),
     ],
