@@ -134,13 +134,15 @@ struct Neighborhood {
 
   void read_windows(Call& call) {
     Index window = 1;
-    for (int i = 0; i < rank; ++i) {
-      const int which = 3 - rank + i;
-      NeighborAxis& axis = which == 0 ? deep : which == 1 ? down : across;
-      axis = NeighborAxis::within_a_map(call, call.size("ZYX"[which]), i, rank);
-      call.set_size("abc"[which], axis.offsets());
+    auto read = [&](char pixels, char offsets, int index) {
+      const NeighborAxis axis = NeighborAxis::within_a_map(call, call.size(pixels), index, rank);
+      call.set_size(offsets, axis.offsets());
       call.require((window *= axis.taps) <= kLargestWindow, "the window is too large");
-    }
+      return axis;
+    };
+    if (rank >= 3) deep = read('Z', 'a', rank - 3);
+    if (rank >= 2) down = read('Y', 'b', rank - 2);
+    across = read('X', 'c', rank - 1);
     scale = call.real("scale");
   }
 };
