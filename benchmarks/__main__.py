@@ -30,9 +30,9 @@ if not KEEP_PAGES.keys() <= os.environ.keys():
     os.execve(sys.executable, sys.orig_argv, KEEP_PAGES | dict(os.environ))
 os.environ.update(AVX2 if given.avx2 else {})
 
-from benchmarks import deformable, naf, ops, sam2, sampling, table, tracking, windows  # noqa: E402
+from benchmarks import deformable, detection, naf, ops, sam2, sampling, table, tracking, windows  # noqa: E402
 
-families = sam2, tracking, windows, deformable, naf, sampling, ops
+families = sam2, tracking, detection, windows, deformable, naf, sampling, ops
 work = {label: make for family in families for label, make in family.WORK.items()}
 if given.words:
     work = {label: work[label] for label in work if any(word in label for word in given.words)}

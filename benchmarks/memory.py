@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks.report import describe_machine, print_header, print_row
-from jaxops.models import Naf, Sam2
+from jaxops.models import GroundingDino, Naf, Sam2
 from tests.models import clips, scenes
 
 
@@ -90,12 +90,32 @@ def upsampling() -> None:
     _alone(_upsample)
 
 
+def _detect(folder: str) -> None:
+    detector, picture = GroundingDino.from_pretrained(folder), np.zeros((800, 1200, 3), "u1")
+    for _ in range(2):
+        detector.detect(picture, "cat. remote control")
+    print_row("Grounding DINO tiny, loading and detecting", *_resident(), "")
+
+
+def _write_detector(folder: str) -> None:
+    from tests.models import detector_peers, detectors
+
+    detector_peers.make("GroundingDino").save_pretrained(folder)
+    Path(folder, "vocab.txt").write_text(detectors.VOCABULARY)
+
+
+def detecting() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        _alone(_write_detector, folder)
+        _alone(_detect, folder)
+
+
 def _idle() -> None:
     print_row("Only JAX and jaxops, imported", *_resident(), "")
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (gradients, tracking, upsampling)}
+    parts = {part.__name__: part for part in (gradients, tracking, upsampling, detecting)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"of {', '.join(parts)}; or all")
     chosen = parser.parse_args().parts or parts

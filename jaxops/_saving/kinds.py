@@ -38,7 +38,9 @@ class Model(NamedTuple):
 MODELS = {
     "Dinov2": Model(models.Dinov2, models.Dinov2._table),
     "Dinov3": Model(models.Dinov3, models.Dinov3._table),
+    "GroundingDino": Model(models.GroundingDino, models.GroundingDino._table),
     "Naf": Model(models.Naf, lambda _: naf_weights.TABLE),
+    "RfDetr": Model(models.RfDetr, models.RfDetr._table),
     "Sam2": Model(models.Sam2, sam2_names.network),
     "Sam2.image_encoder": Model(ImageEncoder, sam2_names.image_encoder),
     "Sam2.mask_decoder": Model(MaskDecoder, sam2_names.mask_decoder),

@@ -20,9 +20,14 @@ _INDEX = f"{WEIGHTS}.index.json"  # It lists the files of weights that are shard
 
 
 class Checkpoint:
-    """Reads the configuration at once, and fetches the weights only when they are needed."""
+    """Reads the configuration at once, and fetches the weights only when they are needed.
 
-    def __init__(self, name: str | os.PathLike, revision: str | None) -> None:
+    `side_files` are read with the configuration, where the checkpoint has them.
+    """
+
+    def __init__(
+        self, name: str | os.PathLike, revision: str | None, side_files: tuple[str, ...] = ()
+    ) -> None:
         self.name, self.folder = str(name), Path(name).expanduser()
         self._is_on_hub = not self.folder.is_dir()
         if self._is_on_hub:
@@ -38,7 +43,12 @@ class Checkpoint:
                 self.folder = self._download(CONFIG, revision).parent
         elif revision is not None:
             raise ValueError(f"`revision` is for a model on the hub, but {name} is a folder.")
-        self.config = Config(_read_json(self._file(CONFIG)), self.name)
+        contents = _read_json(self._file(CONFIG))
+        for file in side_files:
+            self._fetch_any(file)
+        paths = (self.folder / file for file in side_files)
+        texts = {x.name: x.read_text("utf-8-sig", "replace") for x in paths if x.is_file()}
+        self.config = Config(contents, self.name, texts)
 
     @contextlib.contextmanager
     def _explaining(self) -> Iterator[None]:
@@ -98,10 +108,11 @@ class Checkpoint:
         return tensors
 
     def write_copy(self, folder: Path, tensors: dict[str, np.ndarray]) -> None:
-        """Writes this configuration with other tensors. If that fails, neither file changes."""
+        """Writes this configuration with other tensors. If that fails, no file changes."""
         folder.mkdir(parents=True, exist_ok=True)
-        with replacing(folder / CONFIG) as draft:
-            shutil.copyfile(self.folder / CONFIG, draft)
+        with contextlib.ExitStack() as drafts:
+            for file in (CONFIG, *self.config.files):
+                shutil.copyfile(self.folder / file, drafts.enter_context(replacing(folder / file)))
             write_tensors(folder / WEIGHTS, tensors, {"format": "pt"})
 
 

@@ -60,6 +60,8 @@ class Tensor:
     def split(self, weight: np.ndarray) -> dict[str, np.ndarray]:
         """The weight as the checkpoint's tensors, which are views of it."""
         tensor = np.expand_dims(weight.transpose(self._order(weight.ndim)), self._units())
+        if len(self.names) == 1:
+            return {self.names[0]: tensor}
         parts = np.split(tensor, self.starts or len(self.names), -len(self.axes))
         return dict(zip(self.names, parts, strict=True))
 
@@ -67,7 +69,7 @@ class Tensor:
         """The inverse of `split`."""
         tensor = tensors[0] if len(tensors) == 1 else np.concatenate(tensors, -len(self.axes))
         weight = tensor.squeeze(self._units())
-        return weight.transpose(np.argsort(self._order(weight.ndim)))
+        return weight.transpose(np.argsort(self._order(weight.ndim)).tolist())
 
 
 class Module:
@@ -89,6 +91,17 @@ def joined(*names: str, whole: str | None = None) -> Module:
         return Tensor(tuple(f"{x}.{part}" for x in names), axes, whole=whole and f"{whole}.{part}")
 
     return Module(weight=tensor("weight", (1, 0)), bias=tensor("bias", (0,)))
+
+
+def numbered_layers(name: str) -> Module:
+    """An `Mlp` whose layers the checkpoint has in a list."""
+    return Module(name, layers=lambda i: f"layers.{i}")
+
+
+def within(name: str, table: Entry) -> Module:
+    """A whole model's table, for that model as a part of another."""
+    assert isinstance(table, Module) and not table.prefix
+    return Module(name, **table.fields)
 
 
 _NORM: dict[str, Any] = {"scale": "weight"}

@@ -1,7 +1,7 @@
 """What every model that transformers also has can do with checkpoints."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -12,10 +12,10 @@ from jaxops._core import options
 from jaxops.checkpoint import _tensors
 from jaxops.checkpoint._folder import Checkpoint
 from jaxops.checkpoint._names import Entry
-from jaxops.checkpoint._settings import Config
+from jaxops.checkpoint._settings import Config, without
 
 # A model may differ from its checkpoint in these, which say only how it is run or trained.
-_RUN_SETTINGS = ("int8", "drop_rate", "dropout", "attention_dropout")
+_RUN_SETTINGS = ("int8", "drop_rate", "dropout", "attention_dropout", "size", "tokenizer", "loss")
 
 
 class Pretrained:
@@ -28,6 +28,7 @@ class Pretrained:
     _TYPES: ClassVar[tuple[str, ...]]  # Its `model_type`s.
     _SETTINGS: ClassVar[type]  # A dataclass of `setting`s.
     _RENAMES: ClassVar[Mapping[str, str]] = {}  # From other names of its tensors to the table's.
+    _SIDE_FILES: ClassVar[tuple[str, ...]] = ()  # For `Config.files`.
 
     @classmethod
     def init(cls, key: jax.Array, **settings: Any) -> Self:
@@ -54,6 +55,10 @@ class Pretrained:
         """With any tensors that a checkpoint may leave out, because they are tied to others."""
         return tensors
 
+    def _in_stored_form(self, tensors: dict[str, Any], stored: Set[str]) -> dict[str, Any]:
+        """The inverse of `_completed`, for a checkpoint whose tensors have the `stored` names."""
+        return tensors
+
     @classmethod
     def from_pretrained(
         cls,
@@ -72,7 +77,7 @@ class Pretrained:
           settings: Take the place of the configuration's, as a rate of dropout may.
         """
         settings["int8"] = options.flag(f"{cls.__name__}.from_pretrained", "int8", int8)
-        checkpoint = Checkpoint(name, revision)
+        checkpoint = Checkpoint(name, revision, cls._SIDE_FILES)
         cls._blank(checkpoint.config, {}, settings)  # A refusal comes before any long download.
         return cls._load(checkpoint.config, checkpoint.read_tensors(), "", settings)
 
@@ -106,14 +111,13 @@ class Pretrained:
             and the tensors that jaxops has no use for.
           revision: That of `base`, as in `from_pretrained`.
         """
-        checkpoint = Checkpoint(base, revision)
+        checkpoint = Checkpoint(base, revision, self._SIDE_FILES)
         stored = checkpoint.read_tensors()
         known = self._completed(_tensors.under("", stored, self._RENAMES))
-        theirs = self._blank(checkpoint.config, known, {}).settings
+        theirs = without(self._blank(checkpoint.config, known, {}).settings, *_RUN_SETTINGS)
         ours = _tensors.tensors_of(self, self._table(), like=known)
-        differing = [
-            x for x, own in self.settings.items() if x not in _RUN_SETTINGS and own != theirs.get(x)
-        ]
+        settings = without(self.settings, *_RUN_SETTINGS)
+        differing = [x for x, own in settings.items() if own != theirs.get(x)]
         differing += [x for x, own in ours.items() if x not in known or own.shape != known[x].shape]
         if differing:
             raise ValueError(
@@ -121,13 +125,18 @@ class Pretrained:
                 "Use `jaxops.save` for a model that you have changed."
             )
         names = {_tensors.renamed(name, self._RENAMES): name for name in stored}
+        ours = self._in_stored_form(ours, names.keys())
         changed = {names.get(x, x): tensor.astype(np.float32) for x, tensor in ours.items()}
         checkpoint.write_copy(Path(folder).expanduser(), stored | changed)
 
     @classmethod
     def _blank(cls, config: Config, tensors: Mapping[str, Any], changes: dict[str, Any]) -> Self:
         config.require_type(cls._TITLE, cls._TYPES)
-        return _tensors.blank_for(config.source, cls.init, **cls._read(config, tensors) | changes)
+        settings = cls._read(config, tensors)
+        for name, change in changes.items():
+            is_part = isinstance(settings.get(name), dict) and isinstance(change, dict)
+            settings[name] = settings[name] | change if is_part else change
+        return _tensors.blank_for(config.source, cls.init, **settings)
 
     @classmethod
     def _load(

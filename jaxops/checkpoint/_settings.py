@@ -66,6 +66,15 @@ def checked(kind: type[Settings], owner: str, given: Mapping[str, Any]) -> Setti
     return kind(**values)
 
 
+def without(settings: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    """The other settings, of the model's parts too."""
+    return {
+        name: without(x, *names) if isinstance(x, Mapping) else x
+        for name, x in settings.items()
+        if name not in names
+    }
+
+
 def width_ratio(widths: Iterable[tuple[int, ...]]) -> float:
     """The `mlp_ratio` for these (channels, hidden) widths. A model rounds the product down."""
     pairs = list(widths)
@@ -75,9 +84,13 @@ def width_ratio(widths: Iterable[tuple[int, ...]]) -> float:
 
 
 class Config:
-    """The contents of a `config.json`. `source` names it in errors."""
+    """The contents of a `config.json`. `source` names it in errors.
 
-    def __init__(self, contents: Any, source: str) -> None:
+    Attributes:
+      files: The text of the small files that lie beside it, such as a tokenizer's, by name.
+    """
+
+    def __init__(self, contents: Any, source: str, files: Mapping[str, str] | None = None) -> None:
         """`contents` is a mapping, or one of transformers' configuration objects."""
         if not isinstance(contents, Mapping) and not hasattr(contents, "to_dict"):
             raise TypeError(
@@ -85,7 +98,7 @@ class Config:
                 f"config.json, got {type(contents).__name__}."
             )
         self._contents = contents if isinstance(contents, Mapping) else contents.to_dict()
-        self.source = source
+        self.source, self.files = source, files or {}
         self.model_type: Any = self._contents.get("model_type")
 
     def require_type(self, title: str, types: Iterable[str]) -> None:
@@ -101,6 +114,26 @@ class Config:
         for key in path.split("."):
             value = value.get(key) if isinstance(value, Mapping) else None
         return default if value is None else value
+
+    def part(self, path: str, default: Mapping[str, Any]) -> "Config":
+        """The configuration of a model within this one."""
+        return Config(self.find(path, default), f"The {path} of {self.source}")
+
+    def labels(self, count: int) -> tuple[str, ...]:
+        """The names of that many classes."""
+        names = self.find("id2label")  # Its keys are strings in a file, and numbers otherwise.
+        known = {str(i): str(x) for i, x in names.items()} if isinstance(names, Mapping) else {}
+        return tuple(known.get(str(i), f"LABEL_{i}") for i in range(count))
+
+    def stages(self, last: int) -> tuple[int, ...]:
+        """Those that a backbone gives. 0 is the embedding, and the others count up to `last`."""
+        names = ["stem", *(f"stage{i}" for i in range(1, last + 1))]
+        if self.find("out_indices") is not None:
+            chosen = self.get("out_indices", (), least=-last - 1, most=last)
+            return tuple(i % (last + 1) for i in chosen)
+        if unknown := set(chosen := self.get("out_features", (names[-1],), item="")) - set(names):
+            raise ValueError(f"{self.source} has no stage {min(unknown)!r} for its out_features.")
+        return tuple(map(names.index, chosen))
 
     def get(self, path: str, default: Any, **limits: Any) -> Any:
         """A value of the default's type; see `setting`."""

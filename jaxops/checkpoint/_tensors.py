@@ -1,6 +1,7 @@
 """Between a model and its named tensors, by a table of `_names`."""
 
 import functools
+import hashlib
 import re
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -17,8 +18,14 @@ _LISTED = 5
 
 def blank(init: Callable[..., Model], /, *arguments: Any, **settings: Any) -> Model:
     """What `init` makes, with only a shape for each weight."""
-    hashable = {name: tuple(x) if isinstance(x, list) else x for name, x in settings.items()}
-    return _traced(init, *arguments, **hashable)
+    return _traced(init, *arguments, **dict(_hashable(settings)))
+
+
+def _hashable(setting: Any) -> Any:
+    """A list becomes a tuple, and a mapping a tuple of pairs."""
+    if isinstance(setting, Mapping):
+        return tuple((name, _hashable(x)) for name, x in setting.items())
+    return tuple(map(_hashable, setting)) if isinstance(setting, list) else setting
 
 
 @functools.lru_cache(maxsize=16, typed=True)  # Loading a model asks twice.
@@ -60,6 +67,15 @@ def tensors_of(
     return tensors
 
 
+def digest_of(model: Any, table: Entry) -> str:
+    """The SHA-256 of all the weights. Stored files hold it; docs/tracking.md defines it."""
+    total = hashlib.sha256()
+    for name, tensor in sorted(tensors_of(model, table).items()):
+        total.update(f"{name}:{','.join(map(str, tensor.shape))}\n".encode())
+        total.update(np.ascontiguousarray(tensor, "<f4").data)
+    return total.hexdigest()
+
+
 def with_tensors(
     shapes: Model, table: Entry, take: Callable[[str], Any], prefix: str = ""
 ) -> Model:
@@ -69,7 +85,7 @@ def with_tensors(
     )
 
 
-def _as_numpy(tensor: Any) -> np.ndarray:
+def as_numpy(tensor: Any) -> np.ndarray:
     if hasattr(tensor, "detach"):  # PyTorch's, which NumPy cannot take from a GPU or in bf16.
         tensor = tensor.detach().cpu()
         tensor = (tensor.float() if tensor.is_floating_point() else tensor).numpy()
@@ -106,7 +122,7 @@ def load(
 
     def take(name: str, want: np.ndarray) -> np.ndarray:
         used.add(name)
-        tensor = _as_numpy(tensors[name]) if name in tensors else None
+        tensor = as_numpy(tensors[name]) if name in tensors else None
         if tensor is None:
             faults.append(f"{name} is missing")
         elif tensor.shape != want.shape:

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 
 import jax
 
-from jaxops.cli import _info, _segment, _train_naf, _upsample, _verify
+from jaxops.cli import _detect, _info, _segment, _train_naf, _upsample, _verify
 from jaxops.cli._track.arguments import declare as declare_track
 from jaxops.cli._track.run import track
 
@@ -27,6 +27,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, declare, run in (
         ("demo", _segment.declare_demo, _segment.demo),
+        ("detect", _detect.declare_detect, _detect.detect),
         ("segment", _segment.declare_segment, _segment.segment),
         ("track", declare_track, track),
         ("upsample", _upsample.declare_upsample, _upsample.upsample),

@@ -1,8 +1,9 @@
-"""Writes masks as COCO JSON with run-length encoding, without holding them."""
+"""Writes boxes, or masks with run-length encoding, as COCO JSON, without holding them."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,38 +14,65 @@ FORMAT_VERSION = 1
 
 
 class CocoWriter:
-    """Each frame is an image, and each object a category, numbered from 1."""
+    """Each name is a category. They are numbered from 1, with those given here first."""
 
-    def __init__(self, path: Path, names: Sequence[str]) -> None:
-        self._rle = require("pycocotools.mask", "video")
+    def __init__(self, path: Path, names: Iterable[str]) -> None:
+        self._rle, self._names = require("pycocotools.mask", "video"), list(names)
+        self._numbers = {name: i for i, name in reversed(list(enumerate(self._names, 1)))}
         self._file, self._images, self._count = path.open("w", encoding="ascii"), list[str](), 0
-        head = {
-            "info": {VERSION_KEY: FORMAT_VERSION},
-            "categories": [{"id": i, "name": name} for i, name in enumerate(names, 1)],
-        }
-        self._file.write(json.dumps(head)[:-1] + ',\n"annotations": [')
+        head = json.dumps({"info": {VERSION_KEY: FORMAT_VERSION}})
+        self._file.write(head[:-1] + ',\n"annotations": [')
 
-    def add(self, index: int, file_name: str, masks: np.ndarray, scores: Sequence[float]) -> None:
-        _, height, width = masks.shape
-        image = {"id": index, "file_name": file_name, "height": height, "width": width}
+    def _add_image(
+        self, index: int, file_name: str, size: Sequence[int], names: Iterable[str]
+    ) -> None:
+        image = {"id": index, "file_name": file_name, "height": size[0], "width": size[1]}
         self._images.append(json.dumps(image))
-        for category, (mask, score) in enumerate(zip(masks, scores, strict=True), 1):
-            if not mask.any():
-                continue
-            runs = self._rle.encode(np.asfortranarray(mask, np.uint8))
-            self._count += 1
-            annotation = {
-                "id": self._count,
-                "image_id": index,
-                "category_id": category,
-                "segmentation": {"size": [height, width], "counts": runs["counts"].decode()},
-                "area": int(self._rle.area(runs)),
-                "bbox": self._rle.toBbox(runs).tolist(),
-                "iscrowd": 0,
-                "score": score,
-            }
-            self._file.write(f"{',' * (self._count > 1)}\n{json.dumps(annotation)}")
+        for name in names:
+            if name not in self._numbers:
+                self._names.append(name)
+                self._numbers[name] = len(self._names)
+
+    def _annotate(self, index: int, name: str, score: float, **shape: Any) -> None:
+        self._count += 1
+        numbers = {"id": self._count, "image_id": index, "category_id": self._numbers[name]}
+        annotation = numbers | shape | {"iscrowd": 0, "score": round(float(score), 4)}
+        self._file.write(f"{',' * (self._count > 1)}\n{json.dumps(annotation)}")
+
+    def add(
+        self,
+        index: int,
+        file_name: str,
+        masks: np.ndarray,
+        scores: Iterable[float],
+        names: Sequence[str],
+    ) -> None:
+        """An image, and those of its masks that are not empty."""
+        self._add_image(index, file_name, size := masks.shape[1:], names)
+        for mask, score, name in zip(masks, scores, names, strict=True):
+            if mask.any():
+                runs = self._rle.encode(np.asfortranarray(mask, np.uint8))
+                encoded = {"size": size, "counts": runs["counts"].decode()}
+                area, box = int(self._rle.area(runs)), self._rle.toBbox(runs).tolist()
+                self._annotate(index, name, score, segmentation=encoded, area=area, bbox=box)
+
+    def add_boxes(
+        self,
+        index: int,
+        file_name: str,
+        size: Sequence[int],
+        boxes: np.ndarray,
+        scores: Iterable[float],
+        names: Sequence[str],
+    ) -> None:
+        """An image, and its boxes, which are given by their corners."""
+        self._add_image(index, file_name, size, names)
+        for (x0, y0, x1, y1), score, name in zip(boxes.tolist(), scores, names, strict=True):
+            box = [round(x, 2) for x in (x0, y0, x1 - x0, y1 - y0)]
+            self._annotate(index, name, score, area=round(box[2] * box[3], 2), bbox=box)
 
     def close(self) -> None:
+        categories = [{"id": i, "name": name} for i, name in enumerate(self._names, 1)]
         with self._file:
-            self._file.write('],\n"images": [\n' + ",\n".join(self._images) + "]}\n")
+            self._file.write('],\n"images": [\n' + ",\n".join(self._images))
+            self._file.write(f'],\n"categories": {json.dumps(categories)}}}\n')

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxops._core.extras import require
 from jaxops._core.files import replacing
+from jaxops.media._draw import colour
 
 LOSSLESS = (".png", ".tif", ".tiff", ".bmp")
 FORMATS = (*LOSSLESS, ".jpg", ".jpeg", ".webp")
@@ -32,6 +33,16 @@ def check_destination(
 def write_image(path: Path, image: np.ndarray) -> None:
     with replacing(path) as draft:
         require("PIL.Image", "image").fromarray(image).save(draft)
+
+
+def write_labels(path: Path, labels: np.ndarray) -> None:
+    """Writes uint8 labels as the indices of a palette, in which 0 is black."""
+    image = require("PIL.Image", "image").fromarray(labels)
+    # Each round of the colours is a little darker, so that no two labels look quite the same.
+    palette = [np.zeros(3), *(colour(i) * (1 - i / 400) for i in range(255))]
+    image.putpalette(np.array(palette, np.uint8).tobytes())
+    with replacing(path) as draft:
+        image.save(draft)
 
 
 def check_distinct(*paths: Path | None) -> None:

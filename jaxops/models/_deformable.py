@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 import jax
@@ -36,6 +35,7 @@ _FAMILIES = {
     ),
     "d_fine": _Family(decoder_activation="decoder_activation_function"),
 }
+_PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "o_proj"}
 # Saved files, state dicts and the models differ in these names.
 _RENAMES = {
     r"^model\.": "",
@@ -57,7 +57,7 @@ def attention_table(name: str) -> Entry:
     )
 
 
-def _encoder_table(name: str) -> Entry:
+def encoder_table(name: str) -> Entry:
     return Module(
         name,
         attention=attention_table("self_attn"),
@@ -67,8 +67,8 @@ def _encoder_table(name: str) -> Entry:
     )
 
 
-def _decoder_table(name: str, has_gate: bool) -> Entry:
-    projections = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "o_proj"}
+def decoder_table(name: str, projections: Mapping[str, str], has_gate: bool = False) -> Entry:
+    """`projections` names the modules of a `MultiHeadAttention`'s fields."""
     return Module(
         name,
         self_attention=Module("self_attn", **projections),
@@ -175,7 +175,10 @@ def deformable_layers(
         names(family.decoder, "decoder_layers"),
     )
     shapes = blanks(_encoder_layer, encoder), blanks(_decoder_layer, decoder)
-    decoder_table = partial(_decoder_table, has_gate=config.model_type == "d_fine")
-    table = [list(map(_encoder_table, encoder)), list(map(decoder_table, decoder))]
+    has_gate = config.model_type == "d_fine"
+    table = [
+        [encoder_table(name) for name in encoder],
+        [decoder_table(name, _PROJECTIONS, has_gate) for name in decoder],
+    ]
     tensors, owned = _tensors.under(prefix, state_dict, _RENAMES), encoder + decoder
     return _tensors.load(shapes, table, tensors, "this model", tuple(f"{x}." for x in owned))

@@ -171,12 +171,10 @@ class Swin(Pretrained):
         config.require({"hidden_act": "gelu", "use_absolute_embeddings": False})
         settings = config.read(SwinSettings)
         classes = len(tensors.get("classifier.bias", ()))
-        names = config.find("id2label")  # Its keys are strings in a file, and numbers otherwise.
-        labels = {str(i): str(x) for i, x in names.items()} if isinstance(names, Mapping) else {}
         stages = range(len(settings["depths"]))
         return settings | {
             "classes": classes,
-            "labels": tuple(labels.get(str(i), f"LABEL_{i}") for i in range(classes)),
+            "labels": config.labels(classes),
             "backbone_stages": [i for i in stages if f"{_STAGE_NORMS}stage{i + 1}.bias" in tensors],
         }
 

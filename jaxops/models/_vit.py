@@ -138,7 +138,8 @@ def small_normal(key: Array, *shape: int) -> Array:
 
 def shared_settings(model: VisionTransformer) -> dict[str, Any]:
     """The `VitSettings` of a model."""
-    block, registers = model.blocks[0], model.register_tokens
+    block: Any = model.blocks[0]
+    registers = model.register_tokens
     return {
         "channels": model.class_token.shape[-1],
         "depth": len(model.blocks),
@@ -157,7 +158,7 @@ def shared_settings(model: VisionTransformer) -> dict[str, Any]:
     }
 
 
-def _embed(model: VisionTransformer, pixels: Array, size: list[int]) -> Array:
+def embed(model: VisionTransformer, pixels: Array, size: list[int]) -> Array:
     """The class token, the registers, and then the patches."""
     stem, first, position = model.embedding, widened(model.class_token)[None], None
     if model.positions is not None:
@@ -192,7 +193,7 @@ def _run(
     model, size = gathered(model), [n // model.patch_size for n in pixels.shape[-3:-1]]
     rotate = model.rope_base and partial(_rotated, size=size, base=model.rope_base)
     first, *keys = split_key(key, 1 + len(model.blocks))
-    states = [nn.dropout(_embed(model, pixels, size), model.blocks[0].dropout, first)]
+    states = [nn.dropout(embed(model, pixels, size), model.blocks[0].dropout, first)]
     for block, own in zip(model.blocks, keys, strict=True):
         states.append(block(states[-1], key=own, rotate=rotate))
     x = model.norm(states[-1])

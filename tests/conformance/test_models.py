@@ -12,6 +12,7 @@ import jaxops
 from jaxops import models, nn
 from tests.conformance import programs
 from tests.conformance.test_sharding import make_mesh
+from tests.models import detectors
 from tests.support import assert_close, export_with_symbolic_batch
 
 KEY, LEVELS = jax.random.key(0), ((4, 6), (2, 3))
@@ -85,6 +86,17 @@ def with_kit(kit, x, source):
     return kit["across"](tokens, source, residual=tokens)
 
 
+def grounding(detector, pixels, noise):
+    ids = jnp.where(noise > 0.5, 1012, 200)
+    out = detector(pixels, ids, pixel_mask=jnp.ones_like(pixels[..., 0], bool))
+    return out.logits, out.boxes
+
+
+def detecting(detector, pixels):
+    out = detector(pixels, training=True)
+    return out.logits, out.boxes, out.proposal_boxes
+
+
 VIT = {"channels": 8, "depth": 1, "heads": 2, "patch_size": 2}
 SWIN = {
     "channels": 4,
@@ -116,6 +128,12 @@ SUBJECTS = {
         [(36, 36, 3), (3, 4, 6), (5, 3)],
         conditioning,
     ),
+    "grounding-dino": Subject(
+        lambda: models.GroundingDino.init(KEY, **detectors.GROUNDING),
+        [(24, 28, 3), (5,)],
+        grounding,
+    ),
+    "rf-detr": Subject(lambda: models.RfDetr.init(KEY, **detectors.RF), [(8, 12, 3)], detecting),
     "sam2": Subject("sam", [(64, 32, 3), (6, 1, 2), (16, 8)], segmenting),
     "sam2-video": Subject("sam", [(8, 8, 16), (4, 4, 32), (2, 2, 128), (1, 2)], tracking),
 }

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+import jaxops
 from jaxops import models, nn
 from tests.ops import oracles
 from tests.support import assert_close, custom_calls, relative_error

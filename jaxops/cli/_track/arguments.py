@@ -6,8 +6,9 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from jaxops.cli import _segment
+from jaxops.cli import _detect, _segment
 from jaxops.cli._track.objects import Mention
+from jaxops.models.sam2._roster import EVERY, LIMIT, PATIENCE
 
 
 class _InOrder(argparse.Action):
@@ -78,3 +79,10 @@ def declare(parser: argparse.ArgumentParser) -> None:
         "the same command always goes on where it stopped",
     )
     _segment.declare_model(parser)
+    _detect.declare_detector(parser)
+    for flag, purpose, default in (
+        ("--every", "detect on one frame in so many", EVERY),
+        ("--patience", "retire an object that is gone for more frames than this", PATIENCE),
+        ("--limit", "follow no more objects at one time", LIMIT),
+    ):
+        add(flag, type=_count, metavar="N", help=f"with --text, {purpose} (default: {default})")

@@ -19,6 +19,7 @@ from jaxops._core.files import replacing, writing
 from jaxops._core.formats import VERSION_KEY, cause_of, format_version
 from jaxops.cli._track.claims import remove_if_empty
 from jaxops.models import Sam2, Tracker
+from jaxops.models.sam2._detecting import Detector
 
 FORMAT_VERSION = 2
 SUFFIX = ".jaxops-resume"
@@ -30,6 +31,7 @@ _JOB, _LINES, _TRACKER, _PUBLISHED = "job.json", "frames.jsonl", "tracker.safete
 class Result:
     masks: np.ndarray
     scores: list[float]
+    names: list[str]
 
 
 def checksum(array: np.ndarray) -> int:
@@ -96,11 +98,11 @@ class Journal:
         with replacing(self.folder / _PUBLISHED) as draft:
             draft.write_text(fingerprint)
 
-    def restore(self, sam: Sam2) -> Tracker | None:
+    def restore(self, sam: Sam2, detect: Detector | None) -> Tracker | None:
         if not self._resumes:
             return None
         try:
-            tracker = sam.load_tracker(self._saved)
+            tracker = sam.load_tracker(self._saved, detect=detect)
         except ValueError as error:
             raise self._fault(cause_of(error)) from None
         self.resumed_at = tracker.index
@@ -118,7 +120,8 @@ class Journal:
                 bits = np.frombuffer(zlib.decompress(base64.b64decode(entry["masks"])), np.uint8)
                 shape = (len(entry["scores"]), *frame.shape[:2])
                 masks = np.unpackbits(bits, count=np.prod(shape)).reshape(shape)
-                return Result(masks.astype(bool), entry["scores"])
+                names = entry.get("names", self._job["names"])
+                return Result(masks.astype(bool), entry["scores"], names)
         except (OSError, KeyError, TypeError, ValueError, zlib.error):
             raise self._fault(f"its record of {name} is damaged") from None
         raise self._fault(f"{name} has changed since it was tracked, or is now read differently")
@@ -133,6 +136,8 @@ class Journal:
         if frame is not None and result is not None:
             masks = base64.b64encode(zlib.compress(np.packbits(result.masks).data)).decode()
             entry = {"checksum": checksum(frame), "scores": result.scores, "masks": masks}
+            if result.names != self._job["names"]:
+                entry["names"] = result.names
         with writing(self._lines), self._lines.open("ab") as file:
             file.truncate(self._offset)  # A killed run's lines may be ahead of its tracker.
             self._offset += file.write(f"{json.dumps(entry)}\n".encode())

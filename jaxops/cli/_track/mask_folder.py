@@ -18,8 +18,16 @@ def mask_name(index: int) -> str:
     return f"{index:08}.png"
 
 
+def not_a_mask(file: Path) -> FileExistsError:
+    return FileExistsError(
+        f"{file} is not a mask from `jaxops track`, and would be overwritten. Move it, or name "
+        "another folder with --masks."
+    )
+
+
 def _numbered(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.iterdir() if re.fullmatch(r"[0-9]{8}\.png", path.name))
+    files = folder.iterdir() if folder.exists() else ()
+    return sorted(path for path in files if re.fullmatch(r"[0-9]{8}\.png", path.name))
 
 
 def _open(path: Path) -> Any:
@@ -49,6 +57,12 @@ def stamped_masks(folder: Path, name: str) -> list[Path]:
         return [path for path in _numbered(folder) if _stamp(path) == name]
     except PermissionError:
         return []
+
+
+def check_only_masks(folder: Path) -> None:
+    """For an object that a detector may find on any frame."""
+    if foreign := next((path for path in _numbered(folder) if _stamp(path) is None), None):
+        raise not_a_mask(foreign)
 
 
 class MaskFolder:
@@ -81,5 +95,6 @@ class MaskFolder:
     def publish(self) -> None:
         for file in self._waiting:
             with writing(self.path / file):
+                self.path.mkdir(exist_ok=True)
                 self.published.add((self._drafts / file).replace(self.path / file))
         self._waiting.clear()

@@ -1,5 +1,6 @@
 """The objects that the command's flags describe."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from jaxops.media import read_mask
 from jaxops.models import Prompt
 
 UNNAMED = "object"
+_LONGEST_LABEL = 200  # In bytes, which leaves room for a number in a file's name.
 _MOST_LABELS = 255  # In one file. Each object takes 14 MB, and its own pass over each frame.
 
 
@@ -37,7 +39,7 @@ class Mention:
         if not (file or on or box):
             raise ValueError(
                 f"Say where {repr(self.name) if self.name else 'the object'} is with --point X,Y, "
-                "--box X0,Y0,X1,Y1 or --from-mask MASK.png."
+                "--box X0,Y0,X1,Y1 or --from-mask MASK.png, or name it with --text."
             )
         if not file:
             return {self.name: Prompt(on + off, [1] * len(on) + [0] * len(off), box)}
@@ -65,15 +67,34 @@ def _masks_in(file: Path) -> dict[int, np.ndarray]:
 
 @dataclass(frozen=True)
 class Objects:
-    """`prompts` are by frame and name. `mask_files` has the (height, width) of each such input."""
+    """`prompts` are by frame and name. `mask_files` has the (height, width) of each such input.
+
+    With `--text` there are none of those, but only `phrases`, and objects appear as they are found.
+    """
 
     names: list[str]
     are_named: bool
     prompts: dict[int, dict[str, Prompt]]
     mask_files: dict[Path, tuple[int, ...]]
+    phrases: tuple[str, ...] = ()
+
+    def may_be_found(self, name: str) -> bool:
+        """Whether a detected object may come to have this name."""
+        label, _, number = name.casefold().rpartition("-")
+        return number.isdecimal() and label in (as_name(x).casefold() for x in self.phrases)
 
 
-def read_objects(mentions: list[Mention] | None) -> Objects:
+def as_name(label: str) -> str:
+    """A detector's label, made fit to start the name of a folder."""
+    plain = re.sub(r"^\.|[/\\\x00-\x1f\x7f-\x9f]", "_", label)
+    return plain.encode(errors="replace")[:_LONGEST_LABEL].decode(errors="ignore")
+
+
+def read_objects(mentions: list[Mention] | None, phrases: tuple[str, ...] | None) -> Objects:
+    if phrases and mentions:
+        raise ValueError("--text finds the objects, so it takes no --object and no prompts.")
+    if phrases:
+        return Objects([], True, {}, {}, phrases)
     mentions = mentions or [Mention(None)]
     names, are_named = dict[str, None](), True
     prompts, mask_files = dict[int, dict[str, Prompt]](), dict[Path, tuple[int, ...]]()

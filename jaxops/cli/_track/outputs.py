@@ -16,7 +16,7 @@ from typing import Any
 
 from jaxops._core.files import move_into_place, writing
 from jaxops.cli._track import claims, journal
-from jaxops.cli._track.mask_folder import MaskFolder, mask_name, stamped_masks
+from jaxops.cli._track.mask_folder import MaskFolder, check_only_masks, mask_name, stamped_masks
 from jaxops.cli._track.objects import Objects
 from jaxops.media import overlay
 from jaxops.media._coco import CocoWriter
@@ -100,13 +100,17 @@ class Outputs:
         self.journals = masks / journal.SUFFIX if masks else _beside(self.paths[0], journal.SUFFIX)
         names = objects.names if objects.are_named else [""]
         self._mask_paths = {name: masks / name for name in names if masks}
-        for folder in self._mask_paths.values():
+        # A detector's objects get their folders later, within this one.
+        folders = list(self._mask_paths.values() or filter(None, [masks]))
+        for folder in folders:
             _check_folder(folder)
         for path, suffixes in zip(files, ((".json",), tuple(CODECS)), strict=True):
             if path:
                 check_destination(path, suffixes, will_exist=masks)
-        check_distinct(arguments.source, *self._mask_paths.values(), *files)
-        self._folders: list[MaskFolder] = []
+        check_distinct(arguments.source, *folders, *files)
+        self._folders: dict[str, MaskFolder] = {}  # By their objects' names.
+        self._colours = {name: number for number, name in enumerate(objects.names)}
+        self._drafts = Path()
         self._coco: _DraftFile | None = None
         self._video: _DraftFile | None = None
         self.dropped: dict[Path, list[Path]] = {}
@@ -143,28 +147,42 @@ class Outputs:
                 claims.remove_if_empty(folder)
 
         stack.callback(remove_emptied)
-        in_root = claim(root)
-        for name, path in self._mask_paths.items():
-            self._folders.append(MaskFolder(path, name, claim(path) if name else in_root))
-        own = {_identity(folder.path) for folder in self._folders}
+        self._drafts = claim(root)
+        for key, (name, path) in zip(self._objects.names, self._mask_paths.items(), strict=True):
+            self._folders[key] = MaskFolder(path, name, claim(path) if name else self._drafts)
+        own = {_identity(folder.path) for folder in self._folders.values()}
+        for path in filter(lambda path: self._objects.may_be_found(path.name), root.iterdir()):
+            _check_folder(path)
+            check_only_masks(path)
         others = [path.name for path in root.iterdir() if path.is_dir() and not path.is_symlink()]
         for name in ("", *sorted(others)):
             if _identity(root / name) not in own and (masks := stamped_masks(root / name, name)):
                 self.dropped[root / name] = masks
-                if name:
+                # A detector's objects may be too many to hold a lock for each.
+                if name and not self._objects.may_be_found(name):
                     claim(root / name)
+
+    def _folder(self, name: str) -> MaskFolder:
+        if name not in self._folders:
+            path, drafts = self._arguments.masks / name, self._drafts / name
+            with writing(path):
+                drafts.mkdir()
+            self._folders[name] = MaskFolder(path, name, drafts)
+        return self._folders[name]
 
     @property
     def _files(self) -> list[_DraftFile]:
         return [file for file in (self._coco, self._video) if file]
 
     def _earlier_masks(self) -> list[Path]:
-        groups = [*(folder.earlier for folder in self._folders), *self.dropped.values()]
+        groups = [*(folder.earlier for folder in self._folders.values()), *self.dropped.values()]
         return [path for group in groups for path in group]
 
     def _results(self) -> list[Path]:
         """All that is there now and that a complete run would replace or remove."""
-        masks = set(self._earlier_masks()).union(*(folder.published for folder in self._folders))
+        masks = set(self._earlier_masks()).union(
+            *(folder.published for folder in self._folders.values())
+        )
         return [path for path in (*sorted(masks), *(x.path for x in self._files)) if path.exists()]
 
     def fingerprint(self) -> str:
@@ -177,7 +195,7 @@ class Outputs:
 
     def first_foreign(self) -> Path | None:
         """The first frame's file that is in the way of a mask, if the source is that long."""
-        files = (file for folder in self._folders for file in folder.foreign)
+        files = (file for folder in self._folders.values() for file in folder.foreign)
         return min(files, key=lambda file: file.name, default=None)
 
     def protect(self, inputs: Iterable[Path]) -> None:
@@ -204,16 +222,24 @@ class Outputs:
         return frame.timing
 
     def add(self, source: Source, index: int, frame: Frame, result: journal.Result) -> None:
-        for folder, mask in zip(self._folders, result.masks, strict=False):
+        folders = [self._folder(name) for name in result.names if self._arguments.masks]
+        for folder, mask in zip(folders, result.masks, strict=False):
             folder.add(index, mask)
         if self._coco:
             file_name = source.files[index].name if source.files else mask_name(index)
-            self._coco.add(index, file_name, result.masks, result.scores)
+            self._coco.add(index, file_name, result.masks, result.scores, result.names)
+        colours = [self._colours.setdefault(name, len(self._colours)) for name in result.names]
         if self._video:
-            self._video.add(overlay(frame.pixels, result.masks), self._timing(index, frame))
+            picture = overlay(frame.pixels, result.masks, colours)
+            self._video.add(picture, self._timing(index, frame))
         if not self.holds_back:
-            for folder in self._folders:
+            for folder in folders:
                 folder.publish()
+
+    @property
+    def names(self) -> list[str]:
+        """Of all the objects so far."""
+        return list(self._colours)
 
     def publish_partial(self) -> list[OSError]:
         """Publishes each file that can still be finished, and gives the others' errors."""
@@ -228,11 +254,11 @@ class Outputs:
     def publish(self) -> None:
         for file in self._files:  # After this, nothing needs more room on the disk.
             file.close()
-        for folder in self._folders:
+        for folder in self._folders.values():
             folder.publish()
         for file in self._files:
             file.publish()
-        new = set[Path]().union(*(folder.published for folder in self._folders))
+        new = set[Path]().union(*(folder.published for folder in self._folders.values()))
         for path in self._earlier_masks():
             if path not in new:
                 path.unlink(missing_ok=True)

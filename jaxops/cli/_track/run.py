@@ -4,35 +4,45 @@ import argparse
 import os
 import warnings
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from jaxops._core.extras import require
+from jaxops.checkpoint._tensors import digest_of
+from jaxops.cli import _detect
 from jaxops.cli._segment import check_size, load_model
 from jaxops.cli._track.interrupts import Interrupts
 from jaxops.cli._track.journal import Journal, Result, checksum
-from jaxops.cli._track.objects import Objects, read_objects
+from jaxops.cli._track.objects import Objects, as_name, read_objects
 from jaxops.cli._track.outputs import Outputs
 from jaxops.cli._track.survey import Survey, survey
 from jaxops.media._frames import Decoded, Frame, Source, open_source
 from jaxops.media._raster import CutOffError
-from jaxops.models import Prompt, Sam2
+from jaxops.models import Detections, Prompt, Sam2
+from jaxops.models.sam2._detecting import Detector
 from jaxops.models.sam2._names import digest
+from jaxops.models.sam2._roster import EVERY, LIMIT, PATIENCE, Roster
+
+_ROSTER_FLAGS = {"every": EVERY, "patience": PATIENCE, "limit": LIMIT}
+_MOST_NAMED = 20  # In the closing message.
 
 
 def track(arguments: argparse.Namespace) -> None:
     """Follow objects through a video, or a folder of frames."""
-    objects = read_objects(arguments.mentions)
+    objects = read_objects(arguments.mentions, _detect.phrases_of(arguments, *_ROSTER_FLAGS))
+    Roster.checked(**_roster_options(arguments))
     check_size(arguments)
     outputs, source = Outputs(arguments, objects), open_source(arguments.source)
     with Interrupts() as interrupts, outputs.claimed():
         with interrupts.allowed():
-            model_files = Path(arguments.model).expanduser().glob("*")
+            models = map(Path, filter(None, (arguments.model, arguments.detector)))
+            model_files = [file for model in models for file in model.expanduser().glob("*")]
             outputs.protect([source.path, *source.files, *objects.mask_files, *model_files])
             run = _Run(arguments, objects, source, outputs)
-        for folder in outputs.dropped:
+        for folder in outputs.dropped if outputs.holds_back else ():
             print(f"The earlier masks in {folder} will be removed when this run is complete.")
         try:
             run.follow(interrupts)
@@ -41,9 +51,32 @@ def track(arguments: argparse.Namespace) -> None:
         except (Exception, KeyboardInterrupt) as error:
             raise run.stop(error) from error
         run.journal.discard()
-    print(f"Tracked {', '.join(objects.names)} through {run.index} frames.")
+    names = outputs.names
+    followed = ", ".join(names) if 0 < len(names) <= _MOST_NAMED else f"{len(names)} objects"
+    print(f"Tracked {followed} through {run.index} frames.")
     for path in outputs.paths:
         print(f"Wrote {path}")
+
+
+def _roster_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    given = {flag: getattr(arguments, flag) for flag in _ROSTER_FLAGS}
+    return _ROSTER_FLAGS | {flag: value for flag, value in given.items() if value is not None}
+
+
+def _detector(arguments: argparse.Namespace, objects: Objects) -> tuple[Detector | None, dict]:
+    """The tracker's `detect`, and all that decides what it finds."""
+    if not objects.phrases:
+        return None, {}
+    model = _detect.load_detector(arguments)
+    find = _detect.finder(model, arguments)
+
+    def detect(frame: np.ndarray) -> Detections:
+        found = find(frame)
+        return replace(found, labels=[as_name(label) for label in found.labels])
+
+    job = {"text": list(objects.phrases), "detector": digest_of(model, model._table())}
+    job |= {key: getattr(arguments, key) for key in ("threshold", "detector_size")}
+    return detect, job | _roster_options(arguments)
 
 
 def _describe(prompt: Prompt) -> list[Any]:
@@ -77,10 +110,15 @@ class _Run:
         self.source, self.outputs = source, outputs
         clip = survey(source, objects, outputs.first_foreign())
         sam = load_model(arguments)  # After the checks, since a download may be long.
-        job = _job(arguments, objects, clip, sam, outputs.journals)
+        detect, of_detector = _detector(arguments, objects)
+        job = _job(arguments, objects, clip, sam, outputs.journals) | of_detector
         self.journal = Journal(outputs.journals, job, arguments.model, must_match=arguments.resume)
-        self.tracker = self.journal.restore(sam) or sam.tracker(
-            size=arguments.size, fill_holes=arguments.fill_holes, length=clip.length
+        self.tracker = self.journal.restore(sam, detect) or sam.tracker(
+            size=arguments.size,
+            fill_holes=arguments.fill_holes,
+            length=clip.length,
+            detect=detect,
+            **_roster_options(arguments),
         )
         outputs.begin(self.journal.published())
         self.index, self.size = 0, clip.size
@@ -97,17 +135,21 @@ class _Run:
         if size != self.size:
             raise ValueError(
                 f"The size changes at {self.source.name(self.index)}: it is {width} x {height}, "
-                f"but the prompted frame is {self.size[1]} x {self.size[0]}."
+                f"but the {'first' if self.objects.phrases else 'prompted'} frame is "
+                f"{self.size[1]} x {self.size[0]}."
             )
         return frame
 
     def _step(self, pixels: np.ndarray) -> Result:
-        tracker, names = self.tracker, self.objects.names
-        prompts = self.objects.prompts.get(self.index)
-        found = tracker.step(pixels, prompts) if prompts or tracker.names else {}
-        masks = [found.get(name, np.zeros(self.size, bool)) for name in names]
+        tracker, prompts = self.tracker, self.objects.prompts.get(self.index)
+        is_needed = prompts or tracker.names or self.objects.phrases
+        found = tracker.step(pixels, prompts) if is_needed else {}
+        names = self.objects.names or list(found)
+        masks = np.zeros((len(names), *self.size), bool)
+        for name, mask in found.items():
+            masks[names.index(name)] = mask
         scores = {name: float(out.scores[0]) for name, out in tracker.outputs.items()}
-        return Result(np.stack(masks), [round(scores.get(name, 0), 4) for name in names])
+        return Result(masks, [round(scores.get(name, 0), 4) for name in names], names)
 
     def follow(self, interrupts: Interrupts) -> None:
         """A resumed run goes through the finished frames again, to rebuild the outputs."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jaxops.cli._track.journal import checksum
+from jaxops.cli._track.mask_folder import not_a_mask
 from jaxops.cli._track.objects import Objects
 from jaxops.media._frames import Frame, Source
 from jaxops.media._raster import CutOffError
@@ -18,7 +19,7 @@ _LONG_CLIP = POINTER_REACH + 1  # From this many frames on, the model treats eve
 
 @dataclass(frozen=True)
 class Survey:
-    """`length` is the tracker's option. `checksum` is of the first prompted frame."""
+    """`length` is the tracker's option. `checksum` is of the first frame that may have a mask."""
 
     size: tuple[int, int]
     length: int | None
@@ -27,7 +28,7 @@ class Survey:
 
 def survey(source: Source, objects: Objects, in_the_way: Path | None) -> Survey:
     """`in_the_way` is a user's file that has the name of a frame's mask."""
-    first, last = min(objects.prompts), max(objects.prompts)
+    last = max(objects.prompts, default=0)
     blocked = -1 if in_the_way is None else int(in_the_way.stem)
     count, size, mark = 0, (0, 0), 0
     if source.files and last >= len(source.files):
@@ -38,7 +39,8 @@ def survey(source: Source, objects: Objects, in_the_way: Path | None) -> Survey:
                 if count in objects.prompts and not isinstance(frame, Frame):
                     remedy = "Mend it, or prompt on another with --frame."
                     raise ValueError(f"{source.damaged(count, frame)} {remedy}")
-                if count == first and isinstance(frame, Frame):
+                is_prompted = count in objects.prompts or objects.phrases
+                if is_prompted and not any(size) and isinstance(frame, Frame):
                     size, mark = frame.pixels.shape[:2], checksum(frame.pixels)
                 count += 1
     except CutOffError:
@@ -46,11 +48,10 @@ def survey(source: Source, objects: Objects, in_the_way: Path | None) -> Survey:
             raise
     if last >= count:
         raise _no_such_frame(source, last, count)
-    if 0 <= blocked < count:
-        raise FileExistsError(
-            f"{in_the_way} is not a mask from `jaxops track`, and would be overwritten. Move it, "
-            "or name another folder with --masks."
-        )
+    if not any(size):
+        raise ValueError(f"None of the first {count} frames of {source.path} can be decoded.")
+    if in_the_way and blocked < count:
+        raise not_a_mask(in_the_way)
     _check_prompts(objects, size)
     return Survey(size, count if count < _LONG_CLIP else None, mark)
 

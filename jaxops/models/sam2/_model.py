@@ -18,9 +18,12 @@ from jaxops.media._picture import as_picture
 from jaxops.media._pixels import to_pixels
 from jaxops.models.sam2 import _automatic, _names, _pictures, _settings, _tracker_file
 from jaxops.models.sam2._checks import check_side
+from jaxops.models.sam2._detecting import DetectingTracker, Detector
 from jaxops.models.sam2._network import Network, decode_choices, video_parts
 from jaxops.models.sam2._prompts import EncodedImage, Prompt, Segmentation
+from jaxops.models.sam2._roster import EVERY, LIMIT, PATIENCE, Roster
 from jaxops.models.sam2._tracker import Tracker
+from jaxops.models.sam2._tracker_file import Progress
 
 _MAX_GRID = 128
 
@@ -175,6 +178,10 @@ class Sam2(Network, Pretrained):
         fill_holes: int = 0,
         length: int | None = None,
         dtype: DTypeLike = "float32",
+        detect: Detector | None = None,
+        every: int = EVERY,
+        patience: int = PATIENCE,
+        limit: int = LIMIT,
         implementation: Implementation = None,
     ) -> Tracker:
         """Starts to follow objects through a video.
@@ -184,14 +191,36 @@ class Sam2(Network, Pretrained):
           fill_holes: Holes of up to this many logits are filled in the masks. The original has 8.
           length: The number of frames, if known. A clip of under 16 needs it to match the original.
           dtype: Of the activations.
+          detect: A function from a frame to `Detections`, or to boxes `[n, 4]`. The tracker then
+            adds and retires objects by itself, under names such as "cat-1".
+          every: The detector runs on the first frame, and then on one in so many.
+          patience: An object that the detector found is retired once it has been gone for longer
+            than so many frames.
+          limit: The most such objects at one time.
         """
         side = self.image_size if size is None else size
         settings = _tracker_file.check_settings(side, fill_holes, length, dtype)
-        return Tracker(self, _tracker_file.Progress(settings, 0, False, {}), implementation)
+        roster = None if detect is None else Roster.checked(every, patience, limit)
+        return self._tracker(Progress(settings, 0, False, {}, roster), detect, implementation)
 
     def load_tracker(
-        self, path: str | os.PathLike, *, implementation: Implementation = None
+        self,
+        path: str | os.PathLike,
+        *,
+        detect: Detector | None = None,
+        implementation: Implementation = None,
     ) -> Tracker:
-        """Goes on from where `Tracker.save` was called, with the same weights."""
+        """Goes on from where `Tracker.save` was called, with the same weights and any `detect`."""
         video_parts(self)
-        return Tracker(self, _tracker_file.read(Path(path), self), implementation)
+        progress = _tracker_file.read(Path(path), self)
+        if (detect is None) != (progress.roster is None):
+            had, remedy = ("a", "Pass it again as") if detect is None else ("no", "Leave out")
+            raise TypeError(f"The tracker in {path} had {had} detector. {remedy} `detect`.")
+        return self._tracker(progress, detect, implementation)
+
+    def _tracker(
+        self, progress: Progress, detect: Detector | None, implementation: Implementation
+    ) -> Tracker:
+        if detect is None:
+            return Tracker(self, progress, implementation)
+        return DetectingTracker(self, progress, implementation, detect)

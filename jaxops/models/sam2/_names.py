@@ -1,13 +1,10 @@
 """The names and layouts of SAM 2's tensors, which are those of transformers."""
 
-import hashlib
 import weakref
 from typing import Any
 
-import numpy as np
-
 from jaxops.checkpoint._names import Entry, Module, Tensor, pointwise
-from jaxops.checkpoint._tensors import tensors_of
+from jaxops.checkpoint._tensors import digest_of
 from jaxops.models.sam2._decoder import MaskDecoder
 from jaxops.models.sam2._encoder import ImageEncoder
 from jaxops.models.sam2._network import Network
@@ -146,11 +143,7 @@ def network(sam: Network) -> Entry:
 
 
 def digest(sam: Network) -> str:
-    """The SHA-256 of all the weights. Stored files hold it; docs/tracking.md defines it."""
+    """That of its weights, which is worked out once."""
     if sam not in _digests:
-        total = hashlib.sha256()
-        for name, tensor in sorted(tensors_of(sam, network(sam)).items()):
-            total.update(f"{name}:{','.join(map(str, tensor.shape))}\n".encode())
-            total.update(np.ascontiguousarray(tensor, "<f4").data)
-        _digests[sam] = total.hexdigest()
+        _digests[sam] = digest_of(sam, network(sam))
     return _digests[sam]

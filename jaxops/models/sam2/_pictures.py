@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxops.media._pixels import stretch
+from jaxops.media._pixels import bilinear_taps, stretch
 from jaxops.models.sam2._prompt_encoder import BOX_LABELS, FED_BACK, PADDING
 from jaxops.models.sam2._prompts import EncodedImage, Prompt
 
@@ -62,6 +62,12 @@ def _corners(box: Any, height: int, width: int) -> np.ndarray:
             f"{width} wide and {height} high."
         )
     return corners
+
+
+def has_area(boxes: np.ndarray, size: tuple[int, ...]) -> np.ndarray:
+    """Whether each of `[n, 4]` covers some of a picture of `size`, and so can be a prompt."""
+    clipped = boxes.clip(0, size[::-1] * 2)
+    return (clipped[:, 0] < clipped[:, 2]) & (clipped[:, 1] < clipped[:, 3])
 
 
 def _mask_logits(mask: Any, size: tuple[int, int], side: int) -> np.ndarray:
@@ -140,24 +146,18 @@ def fill_holes(logits: np.ndarray, largest: int) -> np.ndarray:
     return np.where(is_hole, np.float32(_FILLED_LOGIT), logits)
 
 
-def _taps(source: int, target: int, span: slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    centres = ((np.arange(*span.indices(target)) + 0.5) * source / target - 0.5).clip(0, source - 1)
-    below = centres.astype(np.intp)
-    return below, np.minimum(below + 1, source - 1), (centres - below).astype(np.float32)
-
-
 def to_masks(logits: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     """Where logits `[n, h, w]` are positive after a bilinear resize without antialiasing."""
     masks = np.empty((len(logits), *size), bool)
     for x in range(0, size[1], _STRIP_PIXELS // 16):
         columns = slice(x, x + _STRIP_PIXELS // 16)
-        left, right, s = _taps(logits.shape[2], size[1], columns)
+        left, right, s = bilinear_taps(logits.shape[2], size[1], columns)
         height = _STRIP_PIXELS // len(s)
         for small, mask in zip(logits, masks, strict=True):
             wide = small.take(left, 1) * (1 - s) + small.take(right, 1) * s
             for y in range(0, size[0], height):
                 rows = slice(y, y + height)
-                top, bottom, t = _taps(len(small), size[0], rows)
+                top, bottom, t = bilinear_taps(len(small), size[0], rows)
                 t = t[:, None]
                 mask[rows, columns] = wide[top] * (1 - t) > wide[bottom] * -t
     return masks

@@ -144,7 +144,8 @@ class Tracker:
         jax.block_until_ready(frame)  # With no object, nothing else would keep frames from queuing.
         masks = {name: _mask(state, size, settings.fill_holes) for name, state in states.items()}
         following = progress.index + advance * (-1 if progress.reverse else 1)
-        self._progress = Progress(settings, following, progress.reverse, progress.objects | states)
+        objects = progress.objects | states
+        self._progress = dataclasses.replace(progress, index=following, objects=objects)
         self._latest = index, frame
         return masks
 

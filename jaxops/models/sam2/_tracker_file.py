@@ -16,6 +16,7 @@ from jaxops.checkpoint import _files
 from jaxops.models.sam2._checks import LAST_FRAME, check_side
 from jaxops.models.sam2._names import digest
 from jaxops.models.sam2._network import Network
+from jaxops.models.sam2._roster import Roster
 from jaxops.models.sam2._state import TrackState
 
 FORMAT_VERSION = 2
@@ -48,6 +49,7 @@ class Progress:
     index: int
     reverse: bool
     objects: dict[str, TrackState]
+    roster: Roster | None = None  # For a tracker with a detector.
 
 
 def _named(number: int, state: TrackState) -> dict[str, Any]:
@@ -65,6 +67,8 @@ def write(path: Path, sam: Network, progress: Progress) -> None:
         "reverse": progress.reverse,
         "names": list(progress.objects),
     }
+    if progress.roster is not None:
+        description["roster"] = dataclasses.asdict(progress.roster)
     metadata = {"tracker": json.dumps(description), "weights": digest(sam)}
     _files.write_safetensors(path, tensors, FORMAT_VERSION, **metadata)
 
@@ -101,6 +105,7 @@ def read(path: Path, sam: Network) -> Progress:
             options.integer("tracker", "index", saved["index"], -1, LAST_FRAME + 1),
             options.flag("tracker", "reverse", saved["reverse"]),
             {name: _state(sam, settings.size, i, tensors) for i, name in enumerate(saved["names"])},
+            Roster.checked(**saved["roster"]) if "roster" in saved else None,
         )
     except (KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is damaged: {cause_of(error)}.") from None

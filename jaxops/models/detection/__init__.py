@@ -1,0 +1,1 @@
+"""Grounding DINO and RF-DETR, and what they share."""
