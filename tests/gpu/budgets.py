@@ -183,7 +183,10 @@ def neighborhoods():
     plain, dilated = (f"neighborhood_attention-8x56x56, {x}" for x in ("7x7", "dilated, bias"))
     every = [launch_of("NeighborhoodKernel", name, "bfloat16") for name in (plain, dilated)]
     yield at_least("Blocks", [x.blocks for x in every], 2 * PROCESSORS)
-    yield from _common(every, 8)
+    yield from _common(every[:1], 8)
+    yield at_most("Bank conflicts, dilated with a bias", [conflicts(every[1])], 0.07)
+    # Each lane reads its own entries of the bias.
+    yield at_least("Share of the sectors' bytes used, likewise", [sector_use(every[1])], 0.85)
 
 
 def _common(every, least_warps, most_conflicts=0.07):

@@ -59,13 +59,15 @@ class PassBlock {
     int pixel, number;
     AxisTaps deep, down, across;
     float weight, log_total, mean;
-    uint32_t entry, tap;
+    uint32_t entry, tap, unused = 0;
   };
   struct KeyNote {
     int pixel;
     Voxel at;
-    uint32_t entry, tap;
+    uint32_t entry, tap, unused = 0;
   };
+  static_assert(sizeof(QueryNote) % 8 == 4 && sizeof(KeyNote) % 8 == 4,
+                "With an odd number of words, the notes of a warp's lines lie in different banks.");
   static constexpr int kTileBytes =
       Own::kBytes + Other::kBytes + Mixed::kBytes > kWarps* Strip<kSlice>::kBytes
           ? Own::kBytes + Other::kBytes + Mixed::kBytes

@@ -116,7 +116,8 @@ class GroundingNetwork:
         shared |= {"dropout": s.dropout, "attention_dropout": s.attention_dropout}
 
         encoding = shared | {"heads": s.encoder_heads, "hidden": s.encoder_hidden}
-        decoding = shared | {"heads": s.decoder_heads, "hidden": s.decoder_hidden, "text": True}
+        decoding: dict[str, Any] = {"heads": s.decoder_heads, "hidden": s.decoder_hidden}
+        decoding |= shared | {"text": True}
 
         def encoder_layer() -> EncoderLayer:
             rate = options.rate(NAME, "drop_rate", s.drop_rate)
