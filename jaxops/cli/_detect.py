@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxops._core import options
 from jaxops._core.files import replacing
+from jaxops._saving import load
 from jaxops.checkpoint._folder import Checkpoint
 from jaxops.media import draw_boxes, read_image
 from jaxops.media._coco import CocoWriter
@@ -33,7 +34,8 @@ def declare_detector(parser: argparse.ArgumentParser, *aliases: str) -> None:
         "--detector",
         dest="detector",
         metavar="NAME",
-        help=f"Grounding DINO or RF-DETR: a hub name or a folder (default: {DEFAULT_DETECTOR})",
+        help="Grounding DINO or RF-DETR: a hub name, a folder, or a file from jaxops.save "
+        f"(default: {DEFAULT_DETECTOR})",
     )
     add(
         "--threshold",
@@ -75,11 +77,17 @@ def phrases_of(arguments: argparse.Namespace, *more_flags: str) -> tuple[str, ..
 
 def load_detector(arguments: argparse.Namespace) -> GroundingDino | RfDetr:
     name = arguments.detector or DEFAULT_DETECTOR
-    if Checkpoint(name, None).config.model_type in RfDetr._TYPES:
-        return RfDetr.from_pretrained(name)
-    if arguments.text is None:
+    if Path(name).expanduser().is_file():
+        detector = load(name)
+        if not isinstance(detector, GroundingDino | RfDetr):
+            raise TypeError(f"{name} holds a {type(detector).__name__}, and not a detector.")
+    elif Checkpoint(name, None).config.model_type in RfDetr._TYPES:
+        detector = RfDetr.from_pretrained(name)
+    else:
+        detector = GroundingDino.from_pretrained(name)
+    if arguments.text is None and isinstance(detector, GroundingDino):
         raise ValueError(_NO_TEXT)
-    return GroundingDino.from_pretrained(name)
+    return detector
 
 
 def finder(

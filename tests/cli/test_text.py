@@ -8,7 +8,9 @@ import pytest
 from PIL import Image
 from pycocotools.coco import COCO
 
+import jaxops
 from jaxops.cli import _detect, main
+from jaxops.cli._detect import load_detector
 from jaxops.media import read_frames, read_mask
 from jaxops.models import Detections, GroundingDino, RfDetr
 from jaxops.models.sam2._detecting import DetectingTracker
@@ -60,8 +62,9 @@ def test_detect(capsys):
 
 
 def test_detect_with_fixed_classes(monkeypatch):
-    monkeypatch.setattr(_detect, "load_detector", lambda _: detectors.small(RfDetr))
-    assert run("detect frames/f_0.png --model any --threshold 0 --json b.json") == 0
+    monkeypatch.setattr(_detect, "load_detector", load_detector)
+    jaxops.save("own", detectors.small(RfDetr))
+    assert run("detect frames/f_0.png --model own --threshold 0 --json b.json") == 0
     coco = COCO("b.json")
     assert ([x["name"] for x in coco.cats.values()], len(coco.anns)) == (["cat", "dog", "a/b"], 5)
 

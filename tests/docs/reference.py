@@ -14,7 +14,7 @@ GPU_PAGE = PAGE.with_name("gpu.md")
 MODULES = (jaxops.ops, jaxops.nn, jaxops.models, jaxops.media, jaxops)
 # The classes whose fields are public.
 RECORDS = {"Prompt", "Segmentation", "Sam2Features", "Sam2Masks", "SwinOutput", "Dinov2Output"}
-RECORDS |= {"EncodedImage", *BLOCKS}
+RECORDS |= {"Detections", "EncodedImage", *BLOCKS}
 INTRODUCTION = """# API reference
 
 These are all the public names. A program written against them keeps working in later releases.

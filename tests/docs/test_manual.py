@@ -14,6 +14,7 @@ from jaxops.cli import _main
 from jaxops.models import Naf
 from tests.docs import kernels, reference
 from tests.media import scene, videos
+from tests.models import detectors
 from tests.support import ROOT
 
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -42,8 +43,28 @@ def test_links_lead_somewhere():
                 assert anchor in anchors, (page.name, path, anchor)
 
 
+def _write_detectors():
+    """Grounding DINO's few queries find fewer things than the examples' limits."""
+    from tests.models import detector_peers as peers
+
+    folder, sizes = (
+        Path("IDEA-Research/grounding-dino-tiny"),
+        {"encoder_layers": 1, "decoder_layers": 1},
+    )
+    peers.make(
+        "GroundingDino", **peers.SMALL_GROUNDING | sizes | {"num_queries": 1}
+    ).save_pretrained(folder)
+    (folder / "vocab.txt").write_text(detectors.VOCABULARY)
+    (folder / "preprocessor_config.json").write_text(
+        '{"size": {"shortest_edge": 64, "longest_edge": 96}}'
+    )
+    peers.make("RfDetr", **peers.SMALL_RF | {"decoder_layers": 1}).save_pretrained(
+        "Roboflow/rf-detr-base"
+    )
+
+
 @pytest.fixture
-def _among_a_users_files(tmp_path, monkeypatch, video_checkpoint):
+def _among_a_users_files(page, tmp_path, monkeypatch, video_checkpoint):
     """Small random models stand in for the hub's, in folders of the same names."""
     import transformers
 
@@ -68,6 +89,8 @@ def _among_a_users_files(tmp_path, monkeypatch, video_checkpoint):
     )
     dinov2 = transformers.Dinov2Config(hidden_size=8, num_hidden_layers=1, num_attention_heads=1)
     transformers.Dinov2Model(dinov2).save_pretrained("facebook/dinov2-small")
+    if "--text" in page.read_text():
+        _write_detectors()
     Path("facebook/sam2.1-hiera-tiny").symlink_to(video_checkpoint)
 
 

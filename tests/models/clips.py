@@ -86,8 +86,11 @@ def summary(logits, object_scores):
 PHOTO_PROMPTS = {"cup": Prompt(box=(20, 150, 160, 300)), "cat": Prompt(box=(480, 20, 600, 140))}
 
 
-def photo_clip():
-    """A cup crosses a drifting photo and hides wholly behind a wall, while a cat passes above."""
+def photo_clip(cat_from=0, is_empty=False):
+    """A cup crosses a drifting photo and hides wholly behind a wall, while a cat passes above.
+
+    With `cat_from`, the cat is that many frames late, and so comes in from the right.
+    """
     scene, wall = data.rocket(), np.repeat(data.brick()[:290, :200, None], 3, 2)
 
     def oval(photo, height, width):
@@ -97,8 +100,10 @@ def photo_clip():
     cup, cat = oval(data.coffee()[10:, 150:], 150, 140), oval(data.chelsea()[40:, 120:], 120, 120)
     for t in range(36):
         frame = np.roll(scene, -2 * t, 1)
-        for (pixels, inside), y, x in ((cup, 150 + t, 20 + 13 * t), (cat, 20, 480 - 11 * t)):
+        things = (cup, 150 + t, 20 + 13 * t), (cat, 20, 480 - 11 * (t - cat_from))
+        for (pixels, inside), y, x in () if is_empty else things:
             part = frame[y : y + len(pixels), x : x + pixels.shape[1]]
-            part[inside] = pixels[inside]
+            shown = inside[:, : part.shape[1]]
+            part[shown] = pixels[:, : part.shape[1]][shown]
         frame[137:, 215:415] = wall
         yield frame

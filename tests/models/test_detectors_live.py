@@ -5,11 +5,12 @@ import json
 import jax
 import numpy as np
 import pytest
+from scipy import ndimage
 from skimage import data
 
 import jaxops
-from jaxops.models import GroundingDino, RfDetr, detection_loss
-from tests.models import detectors
+from jaxops.models import GroundingDino, RfDetr, Sam2, detection_loss
+from tests.models import clips, detectors, scenes
 from tests.support import relative_error
 
 pytestmark = pytest.mark.oracle
@@ -224,3 +225,23 @@ def test_the_published_sizes(tmp_path):
     out = RfDetr.from_pretrained(tmp_path)(pixels, mask)
     with torch.no_grad():
         assert_same(out, peers.run(peer, pixels, out.selected, pixel_mask=mask))
+
+
+@pytest.mark.exhaustive
+def test_each_object_keeps_one_identity():
+    """With the real SAM 2. The detector boxes whatever differs from the empty scene."""
+    frames, empty = (np.stack(list(clips.photo_clip(22, x))) for x in (False, True))
+    things = (frames != empty).any(-1)
+
+    def detect(_):
+        found = ndimage.find_objects(ndimage.label(things[tracker.index])[0])
+        return [(x.start, y.start, x.stop, y.stop) for y, x in found if x.stop - x.start > 20]
+
+    tracker = Sam2.from_pretrained(scenes.TINY).tracker(size=512, detect=detect, every=3)
+    masks, is_low = list(map(tracker.step, frames)), np.arange(frames.shape[1])[:, None] > 145
+    assert (list(masks[0]), tracker.names) == (["object-1"], ["object-1", "object-2"])
+    assert not (things[17] & is_low).any() and not masks[17]["object-1"].any()
+    for index in (*range(12), *range(25, 36)):
+        for name, mask in masks[index].items():
+            want = things[index] & (is_low == (name == "object-1"))
+            assert (mask & want).sum() / (mask | want).sum() > 0.85, (index, name)
