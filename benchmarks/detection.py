@@ -21,14 +21,12 @@ IDS = np.array([[101, 1037, 4937, 1012, 1037, 6556, 2491, 1012, 102]])
 
 @cache
 def _rf_peer() -> Any:
-    return detector_peers.make("RfDetr", num_labels=91, decoder_n_points=2)
+    return detector_peers.make("RfDetr", num_labels=91, decoder_n_points=2).requires_grad_(False)
 
 
 def _view(name: str, result: Any) -> Any:
-    """The proposals, whose order may differ where their scores nearly tie."""
-    if name.startswith(("jaxops", "plain")):
-        return np.sort(result.proposal_boxes, 1)
-    return np.sort(result, 1)
+    """The last layer's boxes, whose order may differ where two proposals nearly tie."""
+    return np.sort(getattr(result, "boxes", result), 1)
 
 
 def grounding_job(scale: int) -> Job:
@@ -37,7 +35,7 @@ def grounding_job(scale: int) -> Job:
 
     def peers() -> dict[str, Call]:
         def run(*inputs: torch.Tensor) -> torch.Tensor:
-            return peer(*inputs).encoder_pred_boxes
+            return peer(*inputs).pred_boxes
 
         return {"transformers": partial(run, planar(pixels), torch.tensor(ids))}
 
@@ -49,7 +47,7 @@ def grounding_job(scale: int) -> Job:
         jnp.ones(pixels.shape[:-1], bool),
     )
     call: Callable = GroundingDino.__call__
-    return Job(call, arguments, GROUNDING_FLOPS, peers, plain=False, view=_view, tolerance=1e-2)
+    return Job(call, arguments, GROUNDING_FLOPS, peers, plain=False, view=_view, tolerance=1e-3)
 
 
 def rf_job(scale: int, int8: bool = False) -> Job:
@@ -59,12 +57,12 @@ def rf_job(scale: int, int8: bool = False) -> Job:
     def peers() -> dict[str, Call]:
         def run(planes: torch.Tensor) -> tuple:
             out = peer(planes)
-            return out.enc_outputs_coord_logits, out.logits, out.pred_boxes
+            return out.pred_boxes, out.logits
 
         planes = planar(pixels)
         return with_compiled("transformers", run, lambda each: lambda: each(planes)[0])
 
-    tolerance = 0.2 if int8 else 1e-2
+    tolerance = 0.2 if int8 else 1e-3
     return Job(
         RfDetr.__call__, (model, pixels), RF_FLOPS, peers, False, view=_view, tolerance=tolerance
     )

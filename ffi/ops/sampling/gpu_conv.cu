@@ -57,25 +57,25 @@ struct DeformProblem {
     JAXOPS_DEVICE Floats<N> sample(int i, Index k, int count) const {
       Floats<N> sum{};
       if (i >= corner.rows || k >= depth) return sum;
-      const DeformConvInput& op = p.op;
+      const DeformConvInput& conv = p.op;
       const Note note = notes[i];
       const Index channel = first_channel + p.group_inputs.split(k);
       Index group = channel;
       p.moved_together.split(group);
-      const Index point = op.point(note.y * op.across.outputs + note.x, group, k);
+      const Index point = conv.point(note.y * conv.across.outputs + note.x, group, k);
       const Index column = p.taps_across.split(k);
-      const Pointer pair = op.offsets[note.item] + 2 * point;
-      const float factor = op.mask ? load_one(op.mask[note.item] + point, 0, true) : 1.0f;
-      const int columns = op.map.axes[0].size;
-      const float w = static_cast<float>(columns), h = static_cast<float>(op.map.axes[1].size);
-      const Interval<OneLane> x(op.across.place(note.x, column) + load_one(pair, 0, true), w);
-      const Interval<OneLane> y(op.down.place(note.y, k) + load_one(pair, 1, true), h);
-      const T* map = item_of<T>(op.map.data, note.item) + channel;
+      const Pointer pair = conv.offsets[note.item] + 2 * point;
+      const float factor = conv.mask ? load_one(conv.mask[note.item] + point, 0, true) : 1.0f;
+      const int columns = conv.map.axes[0].size;
+      const float w = static_cast<float>(columns), h = static_cast<float>(conv.map.axes[1].size);
+      const Interval<OneLane> x(conv.across.place(note.x, column) + load_one(pair, 0, true), w);
+      const Interval<OneLane> y(conv.down.place(note.y, k) + load_one(pair, 1, true), h);
+      const T* map = item_of<T>(conv.map.data, note.item) + channel;
       JAXOPS_ROLLED
       for (int tap = 0; tap < 4; ++tap) {
         if (!(y.has(tap / 2, h) && x.has(tap % 2, w))) continue;
         const int pixel = (y.first() + tap / 2) * columns + x.first() + tap % 2;
-        const auto values = Chunk<T>::load(map + pixel * op.map.channels, count).floats();
+        const auto values = Chunk<T>::load(map + pixel * conv.map.channels, count).floats();
         const float weight = y.weight(tap / 2) * x.weight(tap % 2) * factor;
         JAXOPS_EACH(c, N) sum[c] += weight * values[c];
       }
