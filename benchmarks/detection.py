@@ -14,7 +14,7 @@ from jaxops import nn
 from jaxops.models import GroundingDino, RfDetr
 from tests.models import detector_peers
 
-GROUNDING_FLOPS, RF_FLOPS = 731e9, 97e9
+GROUNDING_FLOPS, RF_FLOPS = 731e9, 96e9
 # BERT's tokens of "a cat. a remote control.", which `detect` pads to 16.
 IDS = np.array([[101, 1037, 4937, 1012, 1037, 6556, 2491, 1012, 102]])
 

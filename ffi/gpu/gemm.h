@@ -5,8 +5,8 @@
 //         while one is multiplied.
 //
 // A `Problem` is a batch of products. It has `kLeftAlongDepth` and `kRightAlongDepth`, which say
-// how its factors lie in memory, a `Note` that it keeps in shared memory for each row, and a class
-// `Task<T>`, made by every thread from (problem, corner, notes), with
+// how its factors lie in memory, the kernel's `kBlocks`, a `Note` that it keeps in shared memory
+// for each row, and a class `Task<T>`, made by every thread from (problem, corner, notes), with
 //   depth
 //   stage(left, right, first, count)   starts to fill the tiles with `count` of depth from `first`
 //   adjust(left, first, count)         may change this thread's part of a tile that has arrived
@@ -30,7 +30,7 @@ struct Corner {
 
 template <class T, class Problem>
 struct Gemm {
-  static constexpr int kWarps = 8, kThreads = kWarps * kWarp, kBlocks = 2;
+  static constexpr int kWarps = 8, kThreads = kWarps * kWarp, kBlocks = Problem::kBlocks;
   static constexpr int kDepth = 4 * kPerChunk<T>, kStages = 3;
   static constexpr int kDown = 2, kAcross = 4;  // A warp's fragments.
   using Left = FactorTile<T, kGemmSide, kDepth, Problem::kLeftAlongDepth>;

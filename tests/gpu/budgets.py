@@ -170,8 +170,10 @@ def sampling():
         if any(word in launch.kernel for word in own)
     ]
     yield at_least("Blocks of any kernel", [x.blocks for x in every], 119)
-    yield at_least("Warps on a multiprocessor", list(map(resident_warps, every)), 16)
+    others = [x for x in every if "DeformProblem" not in x.kernel]
+    yield at_least("Warps on a multiprocessor", list(map(resident_warps, others)), 16)
     forward = [launches(name, "bfloat16")[0] for name in names]
+    yield at_least("The same, in `deform_conv2d`'s product", [resident_warps(forward[-1])], 8)
     yield at_least("Share of the sectors' bytes used, forward", list(map(sector_use, forward)), 0.7)
     (nms,) = (
         x for x in launches("nms-600 boxes", "float32", sampled=999) if "Suppress" in x.kernel

@@ -36,6 +36,8 @@ def make(kind, **config):
                 weight.fill_(0.5)
             fan_in = weight[0].numel() if weight.ndim > 1 else 25
             weight += 0.5 * torch.randn_like(weight) / fan_in**0.5
+            if name == "model.enc_output.bias":  # Or the pixels that are masked may all be chosen.
+                weight.zero_()
     return model.eval()
 
 

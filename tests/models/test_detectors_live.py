@@ -37,6 +37,7 @@ def padded_batch(height, width):
 
 
 def assert_same(out, theirs):
+    assert np.mean(out.proposal_boxes < 1) > 0.9
     logits = theirs.logits[..., : out.logits.shape[-1]].detach().numpy()
     largest = abs(logits[np.isfinite(logits)]).max()
     np.testing.assert_allclose(out.logits, logits, rtol=0, atol=1e-4 * max(1, largest / 10))

@@ -13,6 +13,7 @@ namespace {
 
 struct ConvProblem {
   static constexpr bool kLeftAlongDepth = true, kRightAlongDepth = false;
+  static constexpr int kBlocks = 2;
   // A patch: its group's first channel in the image, and its top left corner.
   struct Note {
     const void* image;

@@ -24,6 +24,7 @@ struct Layer {
 template <bool kTransposed>
 struct LayerProblem {
   static constexpr bool kLeftAlongDepth = true, kRightAlongDepth = kTransposed;
+  static constexpr int kBlocks = 2;
   struct Note {
     Index offset;
     Moments moments;

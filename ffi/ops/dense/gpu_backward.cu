@@ -18,6 +18,7 @@ namespace {
 // h^T g, where a product is one part of the rows that share a gradient.
 struct WeightProblem {
   static constexpr bool kLeftAlongDepth = false, kRightAlongDepth = false;
+  static constexpr int kBlocks = 2;
   using Note = char;
   Tensor h, g;
   Parts parts;

@@ -16,6 +16,7 @@ namespace {
 
 struct DeformProblem {
   static constexpr bool kLeftAlongDepth = true, kRightAlongDepth = false;
+  static constexpr int kBlocks = 1;  // With two, the sampling would spill registers.
   struct Note {
     Index item;
     int y, x;
