@@ -1,5 +1,6 @@
 """The rows of NAF."""
 
+import copy
 import tempfile
 from functools import partial
 from pathlib import Path
@@ -79,11 +80,19 @@ def model_job(scale):
         naf = Naf.from_pretrained(Path(folder, "naf.pth"))
     size = 16 * cells, 16 * cells
     arrays = normal(*size, 3), normal(cells, cells, CHANNELS), points(round(12_000 * scale))
+
+    def with_encoder(encoder):
+        """The attention loops over windows that depend on the points, and is not compiled."""
+        model = copy.deepcopy(peer)
+        del model.image_encoder
+        model.image_encoder = encoder
+        return partial(model.sample, *tensors(arrays), size)
+
     return Job(
         Naf.sample,
         (naf, *arrays),
         2 * 512**2 * 4 * 10 * 128**2,
-        lambda: with_compiled("PyTorch", peer.sample, lambda f: partial(f, *tensors(arrays), size)),
+        lambda: with_compiled("PyTorch", peer.image_encoder, with_encoder),
         plain=False,
         other_size=0.1,
     )
