@@ -10,6 +10,7 @@ import pytest
 import jaxops
 from jaxops.models import DetectorOutput, GroundingDino, RfDetr, detection_loss
 from jaxops.models.detection._types import LossSettings
+from tests.conformance.test_sharding import make_mesh
 from tests.models import clips, detectors
 from tests.support import assert_close
 
@@ -117,3 +118,11 @@ def test_padding_and_vmap_leave_a_loss_alone():
     assert np.isnan(
         detection_loss(replace(out, boxes=out.boxes * np.nan), *(x[:, :4] for x in targets))
     )
+
+
+def test_a_loss_with_no_targets_and_a_sharded_batch():
+    rng, targets = np.random.default_rng(0), detectors.targets([0, 0], 3)
+    out = output(rng.standard_normal((2, 5, 3)), rng.uniform(0.2, 0.5, (2, 5, 4)))
+    want = detection_loss(out, *(x[:, :0] for x in targets))
+    with jax.set_mesh(make_mesh("explicit", (2,))):
+        assert_close(detection_loss(*jax.device_put((out, *targets), jax.P("d"))), want)

@@ -204,7 +204,7 @@ class GroundingNetwork:
         """Scores boxes in normalised pixels against each token of a text, in the pixels' dtype.
 
         Args:
-          input_ids: As `tokenize` gives them. One outside the vocabulary gives NaN.
+          input_ids: As `tokenize` gives them. One past the vocabulary gives NaN.
           attention_mask: False or 0 for padded tokens. Unless given, those are the ids of 0.
           pixel_mask: False or 0 for padding, which lies to the right of the picture and below it.
           key: Turns dropout and stochastic depth on.

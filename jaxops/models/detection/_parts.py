@@ -55,7 +55,7 @@ def take_rows(table: Array, indices: Array) -> Array:
     if table.ndim > 2 or sharding.mesh.empty:
         rows = jnp.expand_dims(widened(table), range(indices.ndim + 1 - table.ndim))
         return jnp.take_along_axis(rows, indices[..., None], -2)
-    return widened(table).at[indices].get(out_sharding=sharding)
+    return widened(table).at[indices].get(mode="fill", out_sharding=sharding)
 
 
 def level_masks(pixel_mask: Array | None, maps: Sequence[Array]) -> list[Array]:

@@ -102,7 +102,8 @@ class RfNetwork:
             (jax.random.fold_in(key, i) for i in itertools.count()),
         )
         if not isinstance(backbone, Dinov2):
-            backbone = Dinov2.init(next(keys), **BACKBONE | dict(backbone) | {"int8": s.int8})
+            backbone = Dinov2.init(next(keys), **BACKBONE | dict(backbone))
+        backbone = nn.with_int8(backbone, s.int8)
         c, step = s.channels, backbone.patch_size * s.windows
         size = s.size or (-(-backbone.settings["image_size"] // step) * step,) * 2
         if not s.labels or not s.stages or max(s.stages) > len(backbone.blocks):

@@ -104,9 +104,10 @@ class DetectingTracker(Tracker):
     def _segment(self, box: np.ndarray) -> np.ndarray:
         """The small mask of a box on the latest frame."""
         assert self._latest is not None
-        frame = self._latest[1]
-        prompt = _pictures.to_model(Prompt(box=box), frame.size, self._progress.settings.size)
+        (index, latest), side = self._latest, self._progress.settings.size
         with scope(self._implementation):
+            self._latest = index, (frame := self._encoded(latest))
+            prompt = _pictures.to_model(Prompt(box=box), frame.size, side)
             (out,) = decode_choices(self._packed, frame.features, prompt, (False,))
         return np.asarray(out.logits)[0] > 0
 

@@ -43,7 +43,7 @@ class Tracker:
         resolve(implementation)
         self._sam, self._progress, self._implementation = sam, progress, implementation
         self._packed = nn.pack_int8(sam)
-        self._latest: tuple[int, EncodedImage] | None = None
+        self._latest: tuple[int, np.ndarray | EncodedImage] | None = None
 
     @property
     def index(self) -> int:
@@ -114,6 +114,13 @@ class Tracker:
             )
         return dataclasses.replace(state, prompted=state.prompted.doubled())
 
+    def _encoded(self, frame: np.ndarray | EncodedImage) -> EncodedImage:
+        if isinstance(frame, EncodedImage):
+            return frame
+        settings = self._progress.settings
+        pixels: Any = to_pixels(frame, settings.size).astype(settings.dtype)
+        return EncodedImage(self._packed.encode(pixels), _pictures.size_of(frame))
+
     def _run(
         self, index: int, frame: np.ndarray | EncodedImage, prompts: Any, advance: bool
     ) -> Masks:
@@ -127,10 +134,8 @@ class Tracker:
         unprompted = _pictures.to_video_model(None, size, settings.size)
         prompts = {name: inputs.get(name, unprompted) for name in names}
         with scope(self._implementation):
-            if not isinstance(frame, EncodedImage):
-                pixels: Any = to_pixels(frame, settings.size).astype(settings.dtype)
-                frame = EncodedImage(self._packed.encode(pixels), size)
             for batch in _batches(states, prompts):
+                frame = self._encoded(frame)
                 tracked = _track_together(
                     self._packed,
                     [states[name] for name in batch],
@@ -141,12 +146,12 @@ class Tracker:
                     settings.length or LAST_FRAME,
                 )
                 states |= zip(batch, tracked, strict=True)
-        jax.block_until_ready(frame)  # With no object, nothing else would keep frames from queuing.
         masks = {name: _mask(state, size, settings.fill_holes) for name, state in states.items()}
         following = progress.index + advance * (-1 if progress.reverse else 1)
         objects = progress.objects | states
         self._progress = dataclasses.replace(progress, index=following, objects=objects)
-        self._latest = index, frame
+        # A frame that no object needed is encoded later, if at all. The caller may change it.
+        self._latest = index, frame.copy() if isinstance(frame, np.ndarray) else frame
         return masks
 
 
