@@ -119,7 +119,10 @@ def test_info(capsys):
     rows = {line[:28].strip(): line[28:] for line in out.splitlines()}
     assert rows["CPU variant"].startswith(CPU.variant)
     left_to_xla = [op for op in registered_ops() if not rows[op].startswith("the kernel")]
-    assert left_to_xla == ["add", "upsample_add", "window_partition", "window_unpartition"]
+    assert left_to_xla == [
+        *("add", "patch_expand", "patch_merge", "token_embed", "upsample_add"),
+        *("window_partition", "window_unpartition"),
+    ]
     assert rows["add"] == "plain JAX (always, since XLA can fuse it into its neighbours)"
     assert "but plain JAX for a thin f32 product" in out
     assert "under a gradient, smaller ops (they have backward kernels)" in out

@@ -145,6 +145,7 @@ print(np.isnan(ops.attention(q, q, v, is_causal=True)).sum())
 
 
 @pytest.mark.any_jax
+@pytest.mark.processes
 def test_bits_do_not_depend_on_the_thread_count():
     # XLA sizes its pool by PJRT_NPROC.
     one, many = (output_of(DIGESTS, PJRT_NPROC=count).splitlines() for count in ("1", "13"))

@@ -130,6 +130,8 @@ def test_first_and_second_derivatives(case):
 def test_float64_derivatives_equal_differences(case):
     with jax.enable_x64():
         inputs = widen(case.inputs())
+        if case.op == "nms":  # Its result jumps where two scores tie.
+            inputs = [x + 1e-5 * np.arange(x.size).reshape(x.shape) for x in inputs]
         f = jax.jit(substitute(case.using(None), inputs, case.floats))
         check_grads(f, [inputs[i] for i in case.floats], order=1, eps=1e-7)
 

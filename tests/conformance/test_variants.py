@@ -6,6 +6,7 @@ from tests.support import output_of, run_python
 
 @pytest.mark.any_jax
 @pytest.mark.parametrize("variant", [name for name in CPU.variants if name != CPU.variant])
+@pytest.mark.processes
 def test_kernels_of_the_other_variants(variant):
     chosen = "from jaxops._core.library import CPU; print(CPU.variant)"
     assert output_of(chosen, JAXOPS_CPU_VARIANT=variant).strip() == variant

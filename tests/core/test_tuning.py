@@ -194,6 +194,7 @@ print(jax.jit(jaxops.ops.softmax).lower(jax.numpy.ones((16, 16))).as_text())
 """
 
 
+@pytest.mark.processes
 def test_a_file_applies_to_a_whole_program(saved):
     assert json.loads(saved.read_text())["jaxops_format"] == 1
     assert "jaxops_softmax" not in output_of(LOWER, JAXOPS_CHOICES=str(saved))
@@ -205,6 +206,7 @@ def test_a_file_applies_to_a_whole_program(saved):
     assert "FileNotFoundError: JAXOPS_CHOICES is" in refused.stderr
 
 
+@pytest.mark.processes
 def test_a_file_from_another_device_is_refused(saved):
     contents = json.loads(saved.read_text())
     contents["device"]["architecture"] = "avx9000"

@@ -15,7 +15,7 @@ import jaxops
 from jaxops import models, nn
 from jaxops._saving import kinds
 from jaxops.models import Sam2
-from tests.models import record_format1
+from tests.models import detectors, record_format1
 from tests.models.scenes import RECORDED
 from tests.support import assert_close
 
@@ -76,6 +76,8 @@ def description(path):
 
 def test_every_kind_comes_back_bit_for_bit_under_public_names(path, format1):
     every = format1[0] | drawn(later_kinds) | {"image_encoder": format1[0]["sam2"].image_encoder}
+    every["near"] = drawn(lambda: nn.NeighborhoodAttention.init(KEY, 4, heads=2, kernel_size=(3,)))
+    every["detectors"] = [detectors.small(kind) for kind in (models.GroundingDino, models.RfDetr)]
     assert "float8_e4m3fn" in {np.asarray(x).dtype.name for x in jax.tree.leaves(every)}
     jaxops.save(path, every)
     assert_same(jaxops.load(path), every)

@@ -98,7 +98,9 @@ def test_objects_share_the_first_self_attention(sam):
     track = jax.jit(jax.vmap(Sam2.track, (None, 0, None, None)))
     text = track.lower(sam, states, features, 1).as_text()
     width = len(sam.no_memory)
-    results = re.findall(rf"@jaxops_attention\(.*-> tensor<([\dx]*)16x1x{width}xf32>", text)
+    results = re.findall(
+        rf"@jaxops_window_attention\(.*-> tensor<([\dx]*)1x16x1x{width}xf32>", text
+    )
     assert sorted(results) == ["", *["3x"] * (len(sam.video.attention.layers) - 1)]
 
 

@@ -71,6 +71,7 @@ def test_a_block_under_a_sharded_batch(name, mode):
     assert 0 < summed_elements(compiled.as_text()) <= sum(x.size for x in jax.tree.leaves(taken))
 
 
+@pytest.mark.processes
 def test_two_hosts_train_as_one_device_does(tmp_path):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))

@@ -172,7 +172,7 @@ def test_refusals(changes, error, message):
         layer(**case.arguments(case.inputs()) | changes)
 
 
-@pytest.mark.parametrize(("c", "dtype", "calls"), [(256, "f4", 1), (257, "f4", 0), (257, "f2", 1)])
-def test_the_default_leaves_a_wide_f32_merge_to_xla(c, dtype, calls):
+@pytest.mark.parametrize(("c", "dtype", "calls"), [(4, "f4", 0), (257, "f4", 0), (257, "f2", 1)])
+def test_the_default_leaves_an_f32_merge_to_xla(c, dtype, calls):
     lowered = jax.jit(ops.patch_merge).lower(np.ones((2, 2, c), dtype), np.ones((4 * c, c), dtype))
     assert custom_calls(lowered.compile().as_text(), "patch_merge") == calls

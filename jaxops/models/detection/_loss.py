@@ -53,7 +53,11 @@ def detection_loss(
     labels = check_integers(_NAME, "labels", labels, boxes.shape[:-1]).astype("i4")
     valid = check_integers(_NAME, "valid", valid, boxes.shape[:-1]).astype(bool)
     chosen = checked(LossSettings, _NAME, asdict(out.loss) | settings)
-    terms = _terms(out, jnp.asarray(boxes), labels, valid, chosen)
+    compute: Any = partial(_terms, s=chosen)
+    if axes := jax.sharding.get_abstract_mesh().explicit_axes:
+        # JAX cannot map the matching's loops over an axis that is sharded explicitly.
+        compute = jax.sharding.auto_axes(compute, axes=axes, out_sharding=jax.P())
+    terms = compute(out, jnp.asarray(boxes), labels, valid)
     total = terms["class"] + terms["l1"] + terms["giou"]
     return (total, terms) if options.flag(_NAME, "return_terms", return_terms) else total
 
