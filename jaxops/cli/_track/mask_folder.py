@@ -61,7 +61,7 @@ def stamped_masks(folder: Path, name: str) -> list[Path]:
 
 def check_only_masks(folder: Path) -> None:
     """For an object that a detector may find on any frame."""
-    if foreign := next((path for path in _numbered(folder) if _stamp(path) is None), None):
+    if foreign := next((path for path in _numbered(folder) if _stamp(path) != folder.name), None):
         raise not_a_mask(foreign)
 
 

@@ -151,15 +151,16 @@ class Outputs:
         for key, (name, path) in zip(self._objects.names, self._mask_paths.items(), strict=True):
             self._folders[key] = MaskFolder(path, name, claim(path) if name else self._drafts)
         own = {_identity(folder.path) for folder in self._folders.values()}
-        for path in filter(lambda path: self._objects.may_be_found(path.name), root.iterdir()):
-            _check_folder(path)
-            check_only_masks(path)
-        others = [path.name for path in root.iterdir() if path.is_dir() and not path.is_symlink()]
-        for name in ("", *sorted(others)):
+        findable = {path.name for path in root.iterdir() if self._objects.may_be_found(path.name)}
+        for name in findable:
+            _check_folder(root / name)
+            check_only_masks(root / name)
+        others = {path.name for path in root.iterdir() if path.is_dir() and not path.is_symlink()}
+        for name in ("", *sorted(x for x in others | findable if (root / x).exists())):
             if _identity(root / name) not in own and (masks := stamped_masks(root / name, name)):
                 self.dropped[root / name] = masks
                 # A detector's objects may be too many to hold a lock for each.
-                if name and not self._objects.may_be_found(name):
+                if name and name not in findable:
                     claim(root / name)
 
     def _folder(self, name: str) -> MaskFolder:

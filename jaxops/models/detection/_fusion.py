@@ -78,6 +78,7 @@ class Fusion:
         image, text, keys = self.image.norm(image), self.text.norm(text), split_key(key, 2)
         text_keys = self._heads(self.text.key(widened(text)))
         text_keys *= text_keys.shape[-1] ** -0.5
+        # A pixel's score is its product with a folded key, plus an offset from the bias.
         folded = _by_head(text_keys, self._heads(self.image.key.weight).mT)
         offsets = _by_head(text_keys, split_channels(self.image.key[1], self.heads)[..., None])
         folded, offsets = lax.collapse(folded, -3, -1), lax.collapse(offsets, -3)
@@ -109,6 +110,7 @@ class Fusion:
         rank, output = image.ndim - 2, with_gain(self.image.output, self.image.gain)
         values = self._heads(self.text.value(widened(text)))
         values = lax.collapse(_by_head(values, self._heads(output.weight.T).mT), -3, -1)
+        # Each picture has its own text, and so its own weights in both products.
         scores = for_each_item(ops.linear, rank, image, keys.mT, offsets)
         scores = split_channels(widened(scores), self.heads)
         shares = jax.nn.softmax(scores, where=valid[..., None, None, :]).astype(image.dtype)
