@@ -49,7 +49,7 @@ def _write_detectors():
 
     folder, sizes = (
         Path("IDEA-Research/grounding-dino-tiny"),
-        {"encoder_layers": 1, "decoder_layers": 1},
+        {"encoder_layers": 1, "decoder_layers": 2},
     )
     peers.make(
         "GroundingDino", **peers.SMALL_GROUNDING | sizes | {"num_queries": 1}
