@@ -42,7 +42,9 @@ class Row:
         rng = np.random.default_rng(0)
 
         def draw(x: Random) -> np.ndarray:
-            some = replace(x, shape=(min(math.prod(x.shape), _PERIOD),))
+            """Whole rows repeat, since each coordinate of a box has its own mean."""
+            rows = min(math.prod(x.shape[:-1]), _PERIOD // math.prod(x.shape[-1:]) | 1)
+            some = replace(x, shape=(rows, *x.shape[-1:]))
             return np.resize(some.draw(rng, self.dtype), x.shape)
 
         return jax.device_put([draw(x) for x in self.sample.arrays])
@@ -128,9 +130,11 @@ def doubtful_first(samples: list[Sample]) -> list[Sample]:
 
 
 def _rehearsed(rows: list[Row]) -> list[Row]:
-    """All are lowered, and the small ones are run."""
+    """All are lowered and have their arrays drawn, and the small ones are run."""
     for row in rows:
         row.lowered()
+        if not row.gradients:
+            jax.block_until_ready(replace(row).arrays)
     samples = {row.sample.op: row.sample for row in sorted(rows, key=lambda row: -_size(row))}
     least = min(map(_size, rows))
     return [x for x in rows if x.sample is samples[x.sample.op] and _size(x) <= max(least, 2**22)]
@@ -146,7 +150,7 @@ def table(samples: list[Sample], rehearse: bool) -> None:
         for sample in doubtful_first(samples)
         for dtype in timing.DTYPES
         for gradients in (False, True)
-        if not (gradients and sample.op == "to_fp8")
+        if not (gradients and sample.op in ("to_fp8", "nms"))
     ]
     print("\nDevice time, with TF32 allowed to all. Each ratio is a time over the default's.\n")
     print_header("Op", "The default", "µs", "Kernel", *PEERS)
